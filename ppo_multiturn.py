@@ -1,0 +1,956 @@
+"""Online PPO for a language-model agent that acts over many turns, trained through a quantised LoRA adapter.
+
+    python ppo_multiturn.py
+    python ppo_multiturn.py --model HuggingFaceTB/SmolLM2-135M-Instruct --quantization none --env-id GuessNumber-v0
+
+Where this departs from textbook PPO and from token-level RLHF, and why:
+- A turn is the step. It has one reward, value and advantage, so no reward can land on the wrong token and a long
+  observation cannot dilute credit.
+- Where the environment lists actions the policy is a softmax over their scores, so no reply is ever invalid.
+- Contexts and actions run through the model as one prefix tree, so each distinct token is computed once.
+- The critic is a small head on the policy's trunk and the KL reference is a copy of the adapter: one model in memory.
+- Minibatches keep an episode's turns together, because they share their tokens.
+
+docs/ppo_multiturn.md explains every flag and metric.
+"""
+
+import bisect
+import json
+import logging
+import re
+import sys
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import jinja2
+import numpy as np
+import peft
+import torch
+import transformers
+import tyro
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from envs import Episode, Message, Pool, RunFolder, UsageError, parse_kwargs
+
+
+@dataclass
+class Args:
+    """Train a language model to act in a multi-turn text environment with PPO."""
+
+    # The task
+    env_id: str = "BabyAI-GoToRedBallNoDists-v0"
+    """a registered id, module:Id-v0, or path/to/file.py:ClassName"""
+    env_kwargs: str = "{}"
+    """a JSON object of arguments for the environment"""
+
+    # The policy
+    model: str = "google/flan-t5-small"
+    """a Hugging Face causal or encoder-decoder model, by name or folder"""
+    quantization: Literal["nf4", "int8", "none"] = "nf4"
+    """how the frozen weights are stored"""
+    lora_rank: int = 16
+    """rank of a new adapter, which sits on every linear layer"""
+    init_adapter: str | None = None
+    """start from this adapter folder; the settings saved with it become the defaults"""
+    action_mode: Literal["auto", "score", "generate"] = "auto"
+    """score the listed actions, or generate free text; auto scores when the environment lists actions"""
+    length_normalize: bool = False
+    """score an action by its mean token log-probability, not the sum"""
+    history_turns: int | None = None
+    """earlier turns in the context, -1 for all; by default what the environment asks for, or all"""
+    max_context_tokens: int = 2048
+    """a longer context loses its oldest turns"""
+    max_new_tokens: int | None = None
+    """length cap of a generated reply; by default what the environment asks for, or 64"""
+    stop: tuple[str, ...] = ()
+    """strings that end a generated reply"""
+
+    # The batch
+    total_timesteps: int = 5120
+    """turns to train on, over all environments; 0 only evaluates"""
+    num_envs: int = 16
+    """environments played side by side"""
+    num_steps: int = 8
+    """turns that each environment plays in an iteration"""
+    num_minibatches: int = 4
+    """optimiser steps in one pass over an iteration's turns"""
+    update_epochs: int = 1
+    """passes over an iteration's turns"""
+
+    # PPO
+    learning_rate: float = 3e-4
+    """the adapter's learning rate"""
+    critic_learning_rate: float = 1e-3
+    """the value head's learning rate"""
+    critic_warmup: int = 0
+    """iterations at the start in which only the value head learns"""
+    gamma: float = 0.9
+    """discount for each turn"""
+    gae_lambda: float = 0.8
+    """0 trusts the critic after one turn; 1 waits for the real rewards"""
+    reward_scale: float = 1.0
+    """multiplies rewards for learning; the logs keep the environment's own"""
+    clip_coef: float = 0.2
+    """how far a probability ratio may move before it earns nothing more"""
+    ent_coef: float = 0.05
+    """weight of the entropy bonus"""
+    anneal: bool = True
+    """lower the learning rate and the entropy bonus over the run"""
+    vf_coef: float = 0.5
+    """weight of the value loss"""
+    max_grad_norm: float = 1.0
+    """gradients are scaled down to this norm"""
+    target_kl: float | None = None
+    """end an iteration's update once the policy has moved this far from the one that played"""
+    kl_coef: float = 0.0
+    """penalty on KL to the starting policy, taken from each turn's reward"""
+    adaptive_kl: float | None = None
+    """adapt that penalty so that KL to the starting policy stays near this many nats a turn"""
+
+    # The machine
+    device: str = "auto"
+    """cpu, cuda or cuda:N; auto takes a card if there is one"""
+    micro_batch_tokens: int = 1024
+    """tokens in one pass through the model; changes memory and speed, not the gradient"""
+    activation_checkpointing: bool = False
+    """recompute activations in the backward pass: far less memory, more time"""
+
+    # The run
+    seed: int = 1
+    """seeds the adapter, the sampling and the training episodes"""
+    eval_episodes: int = 100
+    """episodes played before and after training; 0 skips both"""
+    eval_greedy: bool = False
+    """evaluate the most likely action instead of sampling"""
+    run_dir: str | None = None
+    """a new folder for logs, checkpoint and adapter; by default one under runs/"""
+    resume: str | None = None
+    """continue the run in this folder, with its settings"""
+    save_every: int = 5
+    """iterations between checkpoints"""
+    track: bool = False
+    """also log to Weights & Biases"""
+
+    @property
+    def adapter_dir(self) -> Path | None:
+        """The adapter to open, if this run does not make a new one."""
+        return Path(self.resume, "adapter") if self.resume else Path(self.init_adapter) if self.init_adapter else None
+
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Turn:
+    """One step of one environment: what the model saw, what it did, and what that turned out to be worth."""
+
+    context: Tokens
+    candidates: tuple[Tokens, ...] = ()  # scoring: every admissible action; generating: the sampled reply alone
+    overflowed: bool = False
+    taken: slice = field(default_factory=lambda: slice(None))  # which of the policy's log-probabilities were acted on
+    logprobs: Tensor = field(default_factory=Tensor)  # those, when sampled: one if scoring, one a token if generating
+    value: float = 0.0
+    reward: float = 0.0
+    invalid: bool = False
+    done: bool = False
+    next_value: float = 0.0  # stays 0 after termination
+    advantage: float = 0.0
+
+
+# ---------------------------------------------------- The agent ----------------------------------------------------
+
+PLAIN_LAYOUT = "{% for m in messages %}{{ m.content }}\n{% if m.role == 'user' %}Action:\n{% endif %}{% endfor %}"
+CUT = "\0"  # text is tokenised separately on either side of this mark
+DROP_BLOCK = 4  # overflow drops this many turns at a time, so that consecutive contexts still share their start
+LOGITS_PER_CHUNK = 2**24
+
+
+class Prompter:
+    """Turns conversations and actions into token ids, through the model's own chat template where it has one."""
+
+    def __init__(self, args: Args, config: Any) -> None:
+        saved = args.adapter_dir and (args.adapter_dir / "tokenizer_config.json").exists()  # holds the prompt layout
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            args.adapter_dir if saved else args.model, trust_remote_code=False
+        )
+        self.args, self.tokenizer = args, tokenizer
+        self.positions = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        if not tokenizer.chat_template:
+            start = "{{ bos_token }}" if tokenizer.bos_token_id in tokenizer.encode("") else ""
+            tokenizer.chat_template = start + PLAIN_LAYOUT + ("{{ eos_token }}" if config.is_encoder_decoder else "")
+        controls = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.control_text = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
+        try:
+            self.has_system_role = "SYSTEM" in self.render([("system", "SYSTEM"), ("user", "USER")])
+        except jinja2.TemplateError:
+            self.has_system_role = False
+        closing_text = self.render([("user", "USER"), ("assistant", "REPLY")], prompt=False).split("REPLY")[-1]
+        self.end_of_turn = next((id for id in self.encode(closing_text) if id in controls), tokenizer.eos_token_id)
+
+    def quote(self, text: str) -> str:
+        """Cut through anything that reads as a control token, so that it stays text."""
+        return self.control_text.sub(lambda found: found[0][0] + CUT + found[0][1:], text)
+
+    def encode(self, text: str) -> Tokens:
+        return tuple(id for piece in text.split(CUT) for id in self.tokenizer.encode(piece, add_special_tokens=False))
+
+    def render(self, messages: list[tuple[str, str]], prompt: bool = True) -> str:
+        chat = [{"role": role, "content": self.quote(content)} for role, content in messages]
+        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt))
+
+    def context(self, messages: list[Message], first_turn: int) -> Tokens:
+        """The instructions, the task (the first observation), and the conversation from `first_turn` on."""
+        system = [(m["role"], m["content"]) for m in messages if m["role"] == "system"]
+        dialogue = [(m["role"], m["content"]) for m in messages if m["role"] != "system"]
+        opening = [] if self.has_system_role else [content for _, content in system]
+        if first_turn > 0 and self.args.history_turns != 0:
+            opening.append(dialogue[0][1])
+        (_, observation), *rest = dialogue[2 * first_turn :]
+        head = system if self.has_system_role else []
+        return self.encode(self.render([*head, ("user", "\n\n".join([*opening, observation])), *rest]))
+
+    def candidates(self, actions: list[str]) -> tuple[Tokens, ...]:
+        encoded = [self.encode(self.quote(action)) for action in actions]
+        # An action that begins another would always outscore it, so then all must end explicitly.
+        nested = any(longer[: len(shorter)] == shorter for shorter, longer in pairwise(sorted(encoded)))
+        return tuple((*ids, self.end_of_turn) if nested or not ids else ids for ids in encoded)
+
+    def turn(self, messages: list[Message], actions: list[str]) -> Turn:
+        """The turn that answers the last message, with as much history as the window and the token limit allow."""
+        candidates, window = self.candidates(actions), self.args.history_turns
+        reply_room = max(map(len, candidates), default=self.args.max_new_tokens or 0)
+        limit = min(self.args.max_context_tokens, self.positions - reply_room)
+        now = sum(message["role"] == "assistant" for message in messages)
+        first = 0 if window is None or window < 0 else max(0, now - window)
+        context = self.context(messages, first)
+        if len(context) <= limit:
+            return Turn(context, candidates)
+        starts = [*range(first - first % DROP_BLOCK + DROP_BLOCK, now, DROP_BLOCK), now]
+        fits = bisect.bisect(starts, False, hi=len(starts) - 1, key=lambda n: len(self.context(messages, n)) <= limit)
+        context = self.context(messages, starts[fits])
+        if len(context) > limit:
+            raise UsageError(
+                f"One turn needs {len(context)} tokens with no history and {limit} fit. Shorten the observation or "
+                "raise --max-context-tokens; the model's own positions must also hold --max-new-tokens."
+            )
+        return Turn(context, candidates, overflowed=True)
+
+    def has_ended(self, reply: Tokens) -> bool:
+        ends = reply[-1] in (self.end_of_turn, self.tokenizer.eos_token_id)
+        return ends or any(stop in self.tokenizer.decode(reply) for stop in self.args.stop)
+
+    def reply_text(self, reply: Tokens) -> str:
+        """What the environment hears: no control tokens, and nothing from the first stop string on."""
+        text: str = self.tokenizer.decode(reply, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text[: min((text.index(stop) for stop in self.args.stop if stop in text), default=None)]
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def prefix_tree(sequences: Sequence[Tokens]) -> tuple[list[int], list[int], list[list[int]]]:
+    """The tree's nodes in depth-first order, as tokens and depths, and each sequence's path of node numbers."""
+    tokens: list[int] = []
+    depths: list[int] = []
+    paths: dict[Tokens, list[int]] = {(): []}
+    for previous, sequence in pairwise([(), *sorted(set(sequences))]):
+        shared = shared_length(previous, sequence)
+        paths[sequence] = paths[previous][:shared] + list(range(len(tokens), len(tokens) + len(sequence) - shared))
+        tokens += sequence[shared:]
+        depths += range(shared, len(sequence))
+    return tokens, depths, [paths[sequence] for sequence in sequences]
+
+
+def load_model(args: Args, config: Any, device: torch.device) -> Any:
+    """The frozen, quantised model with a trainable adapter."""
+    # Most CPUs are many times slower in bfloat16, and float16 would need loss scaling.
+    fast_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if fast_bfloat16 else torch.float32
+    quantization: dict[str, Any] = {
+        "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype},
+        "int8": {"load_in_8bit": True, "llm_int8_threshold": 0.0},  # outlier columns would depend on the batch
+    }
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": False}
+    if args.quantization != "none":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**quantization[args.quantization])
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    base = kind.from_pretrained(args.model, **options)
+    lora = peft.LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules="all-linear")
+    lora.task_type = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+    model: Any
+    if args.adapter_dir:
+        model = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
+    else:
+        model = peft.get_peft_model(base, lora)
+    model.eval()  # for good: with dropout, the policy that is trained would not be the one that played
+    for module in model.modules():
+        if type(module).__module__.startswith("bitsandbytes"):
+            module.train()  # in eval mode these layers take CPU shortcuts that are inexact or bypass autograd
+        if args.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    return model
+
+
+class Agent(nn.Module):
+    """The policy and the critic: one language model and a value head."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args, self.device = args, torch.device(args.device)
+        self.scoring = args.action_mode == "score"
+        try:
+            config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
+            self.prompter = Prompter(args, config)
+            self.model = load_model(args, config, self.device)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"Cannot load {args.model}: {str(error).splitlines()[0]} Give --model the Hugging Face name or the "
+                "folder of a causal or encoder-decoder language model."
+            ) from error
+        self.config, self.seq2seq = config.get_text_config(), config.is_encoder_decoder
+        width = self.model.get_output_embeddings().in_features
+        value_output = nn.Linear(256, 1)
+        nn.init.zeros_(value_output.weight), nn.init.zeros_(value_output.bias)
+        self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
+        if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
+            self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
+        self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
+        self.rng = torch.Generator(self.device)
+        self.tokens_computed = 0
+        self.shares = not self.seq2seq and self.branches_are_isolated()
+
+    @contextmanager
+    def starting_policy(self) -> Iterator[None]:
+        """Swap in the adapter's first weights. Disabling it would give the base model, even after --init-adapter."""
+        current = {name: weight.data for name, weight in self.adapter.items()}
+        for name, weight in self.adapter.items():
+            weight.data = self.reference[name]
+        try:
+            yield
+        finally:
+            for name, weight in self.adapter.items():
+                weight.data = current[name]
+
+    def pad(self, rows: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+        """Padded ids and their mask. The mask comes from lengths, so no token is ever taken for padding."""
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side=side)
+        return ids.clamp(min=0).to(self.device), (ids >= 0).long().to(self.device)
+
+    def trunk(self, input_ids: Tensor, use_cache: bool = False, **inputs: Any) -> Any:
+        self.tokens_computed += input_ids.numel()
+        output = self.model.get_decoder()(input_ids=input_ids, use_cache=use_cache, **inputs)
+        self.trunk_output = type(output)
+        return output
+
+    def next_token_logprobs(self, hidden: Tensor) -> Tensor:  # (n, width) -> (n, vocabulary)
+        """Run the model with its trunk bypassed. Calling the head by hand would skip some models' logit scaling."""
+        decoder, ids = self.model.get_decoder(), torch.zeros((1, 1), dtype=torch.long, device=self.device)
+        inputs = {"encoder_outputs": (hidden[None],), "decoder_input_ids": ids} if self.seq2seq else {"input_ids": ids}
+        forward, decoder.forward = decoder.forward, lambda *_, **__: self.trunk_output(last_hidden_state=hidden[None])
+        try:
+            logits: Tensor = self.model.get_base_model()(**inputs).logits[0]
+        finally:
+            decoder.forward = forward
+        return logits.float().log_softmax(-1)
+
+    def decoder_inputs(self, contexts: Sequence[Tokens]) -> dict[str, Tensor]:
+        """For an encoder-decoder model, each row's encoded context. Equal contexts are encoded once."""
+        if not self.seq2seq:
+            return {}
+        numbers = {context: number for number, context in enumerate(dict.fromkeys(contexts))}
+        ids, mask = self.pad(list(numbers))
+        self.tokens_computed += ids.numel()
+        encoded = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+        rows = [numbers[context] for context in contexts]
+        return {"encoder_hidden_states": encoded[rows], "encoder_attention_mask": mask[rows]}
+
+    def decoder_start(self, context: Tokens) -> Tokens:
+        return (self.model.config.decoder_start_token_id,) if self.seq2seq else context
+
+    def tree_inputs(self, sequences: Sequence[Tokens]) -> tuple[dict[str, Any], list[list[int]]]:
+        """The sequences as one row in which a token's position is its depth and it attends to its ancestors alone."""
+        tokens, depths, paths = prefix_tree(sequences)
+        last_below = np.zeros(len(tokens), dtype=np.int64)  # depth-first, a node's descendants directly follow it
+        for path in sorted(paths, key=lambda path: path[-1]):
+            last_below[path] = path[-1]
+        ids, depth, last = (torch.tensor(values, device=self.device) for values in (tokens, depths, last_below))
+        node = torch.arange(len(tokens), device=self.device)
+        visible = {"full_attention": (node <= node[:, None]) & (node[:, None] <= last)}  # (query, key)
+        if window := getattr(self.config, "sliding_window", None):
+            visible["sliding_attention"] = visible["full_attention"] & (depth[:, None] - depth < window)
+        dtype = self.model.get_input_embeddings().weight.dtype
+        masks = {  # additive, since eager attention misreads a boolean mask
+            kind: torch.where(visible[kind], 0.0, torch.finfo(dtype).min).to(dtype)[None, None]
+            for kind in set(getattr(self.config, "layer_types", None) or list(visible)[-1:])
+        }
+        mask = masks if len(masks) > 1 else masks.popitem()[1]
+        return {"input_ids": ids[None], "position_ids": depth[None], "attention_mask": mask}, paths
+
+    @torch.no_grad()
+    def branches_are_isolated(self) -> bool:
+        """Whether a tree is safe in this architecture. All passes have one shape, so rounding cannot decide it."""
+        try:
+            first, second = (self.tree_inputs([(1, sibling, sibling), (1, 9, 8)])[0] for sibling in (5, 6))
+            stretched = first | {"position_ids": 3 * first["position_ids"]}
+            branch = [self.trunk(**inputs).last_hidden_state[0, -2:] for inputs in (first, second, stretched)]
+        except (KeyError, TypeError, ValueError, RuntimeError, IndexError):  # it takes no such mask or positions
+            return False
+        ignores_sibling = torch.allclose(branch[0], branch[1], atol=1e-5)
+        obeys_positions = not torch.equal(branch[0], branch[2])
+        return ignores_sibling and obeys_positions and "local" not in getattr(self.config, "attention_layers", ())
+
+    def hidden_states(self, pairs: list[tuple[Tokens, Tokens]]) -> tuple[Tensor, list[Sequence[int]]]:
+        """Run each context with its continuation. Returns (nodes, width), and for each pair the nodes from the
+        context's last token on."""
+        sequences = [self.decoder_start(context) + continuation for context, continuation in pairs]
+        # Without a tree, each sequence takes a padded row, unless it begins another and can be read off that one.
+        keys = [(pair[0] if self.seq2seq else (), sequence) for pair, sequence in zip(pairs, sequences, strict=True)]
+        rows: list[tuple[Tokens, Tokens]] = []
+        row_of = {}
+        for source, sequence in sorted(set(keys), reverse=True):
+            if not rows or (rows[-1][0], rows[-1][1][: len(sequence)]) != (source, sequence):
+                rows.append((source, sequence))
+            row_of[source, sequence] = len(rows) - 1
+        paths: Sequence[Sequence[int]]
+        if self.shares and len(rows) > 1:
+            inputs, paths = self.tree_inputs(sequences)
+        else:
+            ids, _ = self.pad([sequence for _, sequence in rows])  # causal attention never reaches padding on the right
+            inputs = {"input_ids": ids, **self.decoder_inputs([source for source, _ in rows])}
+            paths = [range(row_of[key] * ids.shape[1], row_of[key] * ids.shape[1] + len(key[1])) for key in keys]
+        hidden = self.trunk(**inputs).last_hidden_state.flatten(0, 1)
+        return hidden, [path[-len(pair[1]) - 1 :] for pair, path in zip(pairs, paths, strict=True)]
+
+    def token_logprobs(self, hidden: Tensor, nodes: list[int], targets: list[int]) -> Tensor:
+        """(2, targets): each target's log-probability after its node, and the entropy there. The vocabulary is wide,
+        so it is computed a few nodes at a time and again in the backward pass instead of being kept."""
+
+        def read(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+            logprobs = self.next_token_logprobs(states)
+            entropy = logprobs[:, 0] * 0 if self.scoring else -(logprobs.exp() * logprobs).sum(-1)
+            return torch.stack([logprobs[rows, tokens], entropy[rows]])
+
+        distinct, row = torch.tensor(nodes, device=self.device).unique(return_inverse=True)
+        tokens, size = torch.tensor(targets, device=self.device), max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
+        result = torch.zeros(2, len(targets), device=self.device)
+        run = read if len(distinct) <= size else partial(checkpoint, read, use_reentrant=False)
+        for number, states in enumerate(hidden[distinct].split(size) if targets else ()):
+            inside = row // size == number
+            result[:, inside] = run(states, row[inside] % size, tokens[inside])
+        return result
+
+    def forward(self, pack: list[Turn]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """Each turn's log-probabilities (of its candidates if scoring, of its tokens if generating), the entropy of
+        each decision in it (one, or one a token), and its value."""
+        actions = [action for turn in pack for action in turn.candidates]
+        pairs = [(turn.context, ()) for turn in pack]
+        hidden, paths = self.hidden_states(pairs + [(t.context, action[:-1]) for t in pack for action in t.candidates])
+        values = self.critic(hidden[[path[0] for path in paths[: len(pack)]]].float()).squeeze(-1)
+        if not actions:
+            return [], [], values
+        nodes = [node for path in paths[len(pack) :] for node in path]
+        logprobs, entropies = self.token_logprobs(hidden, nodes, [token for action in actions for token in action])
+        lengths = [len(action) for action in actions]
+        if not self.scoring:
+            return list(logprobs.split(lengths)), list(entropies.split(lengths)), values
+        scores = pad_sequence(list(logprobs.split(lengths)), batch_first=True).sum(1)
+        if self.args.length_normalize:
+            scores = scores / scores.new_tensor(lengths)
+        policies = [own.log_softmax(0) for own in scores.split([len(turn.candidates) for turn in pack])]
+        return policies, [-(policy.exp() * policy).sum(0, keepdim=True) for policy in policies], values
+
+    def packs(self, turns: list[Turn]) -> Iterator[list[Turn]]:
+        """Group turns into passes of at most --micro-batch-tokens, placing those that share the most together."""
+        pack: list[Turn] = []
+        size = 0
+        for turn in sorted(turns, key=lambda t: (0 if self.shares else len(t.context), t.context, t.candidates)):
+            branches = {action[:-1] for action in turn.candidates}
+            copies = 1 if self.shares or self.seq2seq else max(1, len(branches))
+            alone = added = copies * len(turn.context) + sum(map(len, branches))
+            if pack and (turn.context, turn.candidates) == (pack[-1].context, pack[-1].candidates):
+                added = 0
+            elif pack and self.shares:
+                added -= shared_length(pack[-1].context, turn.context)
+            if pack and added and size + added > max(self.args.micro_batch_tokens, alone):
+                yield pack
+                pack, size, added = [], 0, alone
+            pack.append(turn)
+            size += added
+        if pack:
+            yield pack
+
+    def sample(self, logprobs: Tensor, greedy: bool) -> Tensor:
+        return logprobs.argmax(-1) if greedy else logprobs.exp().multinomial(1, generator=self.rng).squeeze(-1)
+
+    def generate(self, wave: list[Turn], greedy: bool) -> None:
+        """Sample each turn's reply from the plain softmax, in padded rows with a key-value cache."""
+        starts = [self.decoder_start(turn.context) for turn in wave]
+        ids, mask = self.pad(starts, side="left")
+        encoded = self.decoder_inputs([turn.context for turn in wave])
+        cache, cached = None, 0
+        if self.shares and min(map(len, starts)) > 1:  # read the contexts as a tree, then give each row its own path
+            inputs, paths = self.tree_inputs([start[:-1] for start in starts])
+            cache, cached = transformers.DynamicCache(), ids.shape[1] - 1
+            self.trunk(**inputs, past_key_values=cache, use_cache=True)
+            nodes, _ = self.pad(paths, side="left")
+            for layer in cache.layers:
+                layer.keys, layer.values = (kv[0][:, nodes].transpose(0, 1) for kv in (layer.keys, layer.values))
+        for step in range(self.args.max_new_tokens or 0):
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, cached:]
+            inputs = encoded or {"attention_mask": mask, "position_ids": positions}
+            output = self.trunk(ids[:, cached:], past_key_values=cache, use_cache=True, **inputs)
+            hidden, cache = output.last_hidden_state[:, -1], getattr(output, "past_key_values", None)
+            if step == 0:
+                for turn, value in zip(wave, self.critic(hidden.float()).flatten().tolist(), strict=True):
+                    turn.value, turn.candidates = value, ((),)
+            logprobs = self.next_token_logprobs(hidden)
+            tokens = self.sample(logprobs, greedy)[:, None]
+            chosen = logprobs.gather(1, tokens).cpu()
+            for turn, token, logprob in zip(wave, tokens[:, 0].tolist(), chosen, strict=True):
+                turn.candidates, turn.logprobs = ((*turn.candidates[0], token),), torch.cat([turn.logprobs, logprob])
+            going = [row for row, turn in enumerate(wave) if not self.prompter.has_ended(turn.candidates[0])]
+            if not going:
+                break
+            if cache is not None and len(going) < len(wave):
+                cache.reorder_cache(torch.tensor(going, device=self.device))
+            cached, wave = 0 if cache is None else ids.shape[1], [wave[row] for row in going]
+            ids, mask = torch.cat([ids, tokens], 1)[going], nn.functional.pad(mask, (0, 1), value=1)[going]
+            encoded = {name: tensor[going] for name, tensor in encoded.items()}
+
+    @torch.no_grad()
+    def act(self, episodes: list[Episode], memo: dict[Any, Any], greedy: bool = False) -> list[tuple[Turn, Message]]:
+        """Answer each episode. `memo` keeps scores for equal contexts, and lasts only until the weights change."""
+        turns = [self.prompter.turn(episode.messages, episode.actions if self.scoring else []) for episode in episodes]
+        if not self.scoring:
+            ordered = sorted(turns, key=lambda turn: turn.context)
+            longest = max(len(turn.context) for turn in turns) + (self.args.max_new_tokens or 0)
+            size = max(1, 4 * self.args.micro_batch_tokens // longest)  # a cache is far smaller than activations
+            for start in range(0, len(turns), size):
+                self.generate(ordered[start : start + size], greedy)
+            return [(turn, {"content": self.prompter.reply_text(turn.candidates[0])}) for turn in turns]
+        if not all(turn.candidates for turn in turns):
+            raise UsageError("The environment listed no actions to score. List some, or use --action-mode generate.")
+        for pack in self.packs([turn for turn in turns if (turn.context, turn.candidates) not in memo]):
+            policies, _, values = self(pack)
+            for turn, policy, value in zip(pack, policies, values.tolist(), strict=True):
+                memo[turn.context, turn.candidates] = policy, value
+        answers = []
+        for turn, episode in zip(turns, episodes, strict=True):
+            policy, turn.value = memo[turn.context, turn.candidates]
+            choice = int(self.sample(policy, greedy))
+            turn.taken, turn.logprobs = slice(choice, choice + 1), policy[choice : choice + 1].cpu()
+            answers.append((turn, {"content": episode.actions[choice], "actions": episode.actions}))
+        return answers
+
+
+# ---------------------------------------------------- Collecting ----------------------------------------------------
+
+
+@torch.no_grad()
+def collect(agent: Agent, pool: Pool, num_steps: int) -> list[list[Turn]]:
+    """Play `num_steps` turns in every environment. Returns one trajectory each, which may span several episodes."""
+    trajectories: list[list[Turn]] = [[] for _ in pool.episodes]
+    unplayed: dict[Turn, Turn] = {}  # a next observation that nobody will answer -> the turn that led to it
+    memo: dict[Any, Any] = {}
+    for step in range(num_steps):
+        answers = agent.act(pool.episodes, memo)
+        stepped = pool.step([reply | {"logprob": turn.logprobs.sum().item()} for turn, reply in answers])
+        for trajectory, (turn, _), episode in zip(trajectories, answers, stepped, strict=True):
+            if trajectory and not trajectory[-1].done:
+                trajectory[-1].next_value = turn.value
+            trajectory.append(turn)
+            reply = episode.messages[-2]
+            turn.reward, turn.invalid, turn.done = reply["reward"], "invalid" in reply, episode.done
+            # Neither a time limit nor the end of the rollout ends the task: the critic estimates what would follow.
+            if not episode.terminated and (episode.truncated or step == num_steps - 1):
+                following = agent.prompter.turn(episode.messages, episode.actions if agent.scoring else [])
+                unplayed[Turn(following.context)] = turn
+    for pack in agent.packs(list(unplayed)):
+        for following, value in zip(pack, agent(pack)[2].tolist(), strict=True):
+            unplayed[following].next_value = value
+    return trajectories
+
+
+def evaluate(agent: Agent, pool: Pool, args: Args, label: str) -> dict[str, float] | None:
+    if args.eval_episodes == 0:
+        return None
+    memo: dict[Any, Any] = {}
+    agent.rng.manual_seed(args.seed)
+    with tqdm(total=args.eval_episodes, desc=f"Evaluating {label}", unit=" episodes", leave=False, disable=None) as bar:
+        result = pool.evaluate(
+            lambda episodes: [reply for _, reply in agent.act(episodes, memo, args.eval_greedy)],
+            args.eval_episodes,
+            on_finish=bar.update,
+        )
+    print(
+        f"{label.capitalize()}: success {result['success_rate']:.2f}, mean return {result['mean_return']:.2f} "
+        f"on {args.eval_episodes} held-out episodes."
+    )
+    return result
+
+
+# ---------------------------------------------------- Advantages ----------------------------------------------------
+
+
+@torch.no_grad()
+def shape_rewards(agent: Agent, turns: list[Turn], reward_scale: float, kl_coef: float) -> float | None:
+    """Scale each turn's reward and charge it for its KL to the starting policy. Returns the mean KL, if charged."""
+    for turn in turns:
+        turn.reward *= reward_scale
+    if kl_coef == 0:
+        return None
+    total = 0.0
+    with agent.starting_policy():
+        for pack in agent.packs(turns):
+            for turn, reference in zip(pack, agent(pack)[0], strict=True):
+                kl = (turn.logprobs - reference[turn.taken].cpu()).sum().item()
+                turn.reward -= kl_coef * kl
+                total += kl
+    return total / len(turns)
+
+
+def estimate_advantages(trajectory: list[Turn], gamma: float, gae_lambda: float) -> None:
+    """GAE over turns. A turn's return, the critic's target, is its advantage plus its value."""
+    advantage = 0.0
+    for turn in reversed(trajectory):
+        surprise = turn.reward + gamma * turn.next_value - turn.value
+        advantage = turn.advantage = surprise + (0.0 if turn.done else gamma * gae_lambda * advantage)
+
+
+# ---------------------------------------------------- The update ----------------------------------------------------
+
+
+def backward(agent: Agent, minibatch: list[Turn], args: Args, ent_coef: float, norm: Any) -> dict[str, float]:
+    """Accumulate one minibatch's PPO gradient, pack by pack. `norm` is the batch's advantage mean and spread."""
+    sums = torch.zeros(6, device=agent.device)
+    largest = 0.0
+    for pack in agent.packs(minibatch):
+        logprobs, entropies, values = agent(pack)
+        # One entry for each decision: a turn when scoring, a token when generating.
+        new = torch.cat([own[turn.taken] for turn, own in zip(pack, logprobs, strict=True)])
+        log_ratio = new - torch.cat([turn.logprobs for turn in pack]).to(agent.device)
+        advantages = new.new_tensor([(turn.advantage - norm[0]) / norm[1] for turn in pack for _ in turn.logprobs])
+        returns = new.new_tensor([turn.advantage + turn.value for turn in pack])
+
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+        policy_loss = torch.max(-advantages * ratio, -advantages * clipped).sum()
+        value_loss = 0.5 * (values - returns).square().sum()
+        entropy = torch.cat(entropies).sum()
+        # Dividing by turns, not by tokens or packs, gives a token the same weight in any reply and any pack.
+        ((policy_loss - ent_coef * entropy + args.vf_coef * value_loss) / len(minibatch)).backward()
+
+        approx_kl, clipfrac = (ratio - 1 - log_ratio).sum(), (ratio != clipped).sum()
+        sums += torch.stack([policy_loss, value_loss, entropy, approx_kl, clipfrac, new.new_tensor(len(new))]).detach()
+        largest = max(largest, log_ratio.abs().max().item())
+    stats = dict(zip(("policy_loss", "value_loss"), (sums[:2] / len(minibatch)).tolist(), strict=True))
+    stats |= zip(("entropy", "approx_kl", "clipfrac"), (sums[2:5] / sums[5]).tolist(), strict=True)
+    return stats | {"log_ratio": largest}
+
+
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, trajectories: list[list[Turn]], args: Args, ent_coef: float
+) -> dict[str, float]:
+    turns = [turn for trajectory in trajectories for turn in trajectory]
+    if len(turns) < args.num_minibatches:
+        raise UsageError(f"Nothing to train on: {len(turns)} turns cannot fill {args.num_minibatches} minibatches.")
+    advantages, values = np.array([turn.advantage for turn in turns]), np.array([turn.value for turn in turns])
+    norm = (advantages.mean(), advantages.std() + 1e-8) if len(turns) > 1 else (0.0, 1.0)
+    minibatches = []
+    for _ in range(args.update_epochs):
+        order = torch.randperm(len(trajectories), generator=agent.rng, device=agent.device).tolist()
+        shuffled = [turn for index in order for turn in trajectories[index]]
+        edges = np.linspace(0, len(turns), args.num_minibatches + 1).round().astype(int)
+        minibatches += [shuffled[start:end] for start, end in pairwise(edges)]
+
+    history, steps, skipped = defaultdict(list), 0, 0
+    for minibatch in minibatches:
+        optimizer.zero_grad()
+        for name, value in backward(agent, minibatch, args, ent_coef, norm).items():
+            history[name].append(value)
+        if steps and args.target_kl is not None and history["approx_kl"][-1] > args.target_kl:
+            break
+        grad_norm = nn.utils.clip_grad_norm_([*agent.adapter.values(), *agent.critic.parameters()], args.max_grad_norm)
+        if not grad_norm.isfinite():
+            skipped += 1
+            continue
+        optimizer.step()
+        history["grad_norm"].append(grad_norm.item())
+        steps += 1
+    spread = (advantages + values).var()
+    return {
+        "losses/initial_log_ratio": history.pop("log_ratio")[0],
+        **{f"losses/{name}": float(np.mean(series)) for name, series in history.items()},
+        "losses/explained_variance": float(1 - advantages.var() / spread) if spread > 0 else 0.0,
+        "losses/optimizer_steps": steps,
+        "losses/skipped_steps": skipped,
+    }
+
+
+# ------------------------------------------------ Saving and loading ------------------------------------------------
+
+FORMAT_VERSION = 1
+# An adapter is the same policy only under these settings, so they are saved with it.
+POLICY_SETTINGS = "model quantization action_mode length_normalize history_turns max_context_tokens max_new_tokens stop"
+FREE_ON_RESUME = "resume run_dir total_timesteps device micro_batch_tokens activation_checkpointing save_every track"
+LIBRARIES = "torch transformers peft bitsandbytes gymnasium minigrid"
+BAR: dict[str, Any] = {
+    "bar_format": "{l_bar}{bar}| {n}/{total} [{remaining} left, {rate_noinv_fmt}{postfix}]",
+    "unit": " turns",
+}
+
+
+@dataclass
+class Progress:
+    kl_coef: float
+    initial_eval: dict[str, float] | None
+    iteration: int = 0
+    global_step: int = 0
+    log_sizes: dict[str, int] = field(default_factory=dict)
+
+
+def save(run: RunFolder, agent: Agent, optimizer: torch.optim.Optimizer, pool: Pool, progress: Progress) -> None:
+    """Write the checkpoint, one file that holds all a resume needs, and beside it a plain PEFT adapter."""
+    weights = {"adapter": agent.adapter, "critic": agent.critic.state_dict(), "reference": agent.reference}
+    progress.log_sizes = run.log_sizes()
+    state = {"args": asdict(agent.args), "progress": asdict(progress), "pool": pool.state_dict(), **weights}
+    settings = {name: getattr(agent.args, name) for name in [*POLICY_SETTINGS.split(), "env_id", "env_kwargs"]}
+    with run.staging() as stage:
+        torch.save(
+            {"format_version": FORMAT_VERSION, "optimizer": optimizer.state_dict(), **state}, stage / "checkpoint.pt"
+        )
+        agent.model.save_pretrained(stage / "adapter", save_embedding_layers=False)
+        agent.prompter.tokenizer.save_pretrained(stage / "adapter")  # with the prompt layout as its chat template
+        save_file(agent.critic.state_dict(), stage / "adapter/critic.safetensors")
+        (stage / "adapter/policy.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "args": settings}))
+
+
+def read_checkpoint(folder: str) -> dict[str, Any]:
+    path = Path(folder, "checkpoint.pt")
+    try:
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can raise almost anything
+        cause = "is damaged" if path.exists() else "does not exist"
+        raise UsageError(f"{path} {cause}. Give --resume the folder of an earlier run.") from error
+    if state.get("format_version") != FORMAT_VERSION:
+        raise UsageError(f"{path} has format version {state.get('format_version')}. Upgrade cleanturn to open it.")
+    return state
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """Read the flags. A resumed run's settings, or those saved with an adapter, stand in for the defaults."""
+    args = tyro.cli(Args, args=argv)
+    if args.resume:
+        saved = read_checkpoint(args.resume)["args"]
+    elif args.init_adapter and (policy_file := Path(args.init_adapter, "policy.json")).exists():
+        saved = json.loads(policy_file.read_bytes())["args"]
+        if ":" in saved["env_id"] and args.env_id == Args.env_id:  # a downloaded adapter must not pick code to run
+            raise UsageError(f"This adapter's environment is custom code. Name it with --env-id {saved['env_id']}.")
+        if args.env_id not in (Args.env_id, saved["env_id"]):
+            del saved["env_kwargs"]
+    else:
+        return args
+    return tyro.cli(Args, args=argv, default=Args(**saved | {"stop": tuple(saved["stop"])}))
+
+
+def check(args: Args) -> None:
+    """Refuse bad settings before the model loads."""
+    counts = "num_envs num_steps num_minibatches update_epochs save_every lora_rank"
+    at_least_one = f"{counts} micro_batch_tokens max_context_tokens max_new_tokens".split()
+    for name, value in asdict(args).items():
+        low = 1 if name in at_least_one else -1 if name == "history_turns" else 0
+        high = 1 if name in ("gamma", "gae_lambda") else sys.maxsize
+        if isinstance(value, int | float) and not low <= value <= high:
+            allowed = f"between {low} and 1" if high == 1 else f"finite and at least {low}"
+            raise UsageError(f"--{name.replace('_', '-')} is {value}. It must be {allowed}.")
+    batch = f"--num-envs x --num-steps is {args.num_envs * args.num_steps} turns an iteration"
+    if args.num_minibatches > args.num_envs * args.num_steps:
+        raise UsageError(f"{batch}, too few for {args.num_minibatches} minibatches. Lower --num-minibatches.")
+    if 0 < args.total_timesteps < args.num_envs * args.num_steps:
+        raise UsageError(f"{batch}, more than the whole run. Lower one of them, or raise --total-timesteps.")
+    if args.adaptive_kl is not None and not (args.adaptive_kl and args.kl_coef):
+        raise UsageError("--adaptive-kl adapts a penalty towards a target. Set both it and --kl-coef above 0.")
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device):
+        raise UsageError(f"Unknown device {args.device}. Use --device auto, cpu, cuda or cuda:N.")
+    if args.device.startswith("cuda") and int(args.device[5:] or 0) >= torch.cuda.device_count():
+        raise UsageError(f"PyTorch sees no CUDA device {args.device}. Install a CUDA build, or use --device cpu.")
+    if args.adapter_dir and not (args.adapter_dir / "adapter_config.json").exists():
+        raise UsageError(f"{args.adapter_dir} holds no adapter. Give --init-adapter a run's adapter/ folder.")
+    if args.track and not find_spec("wandb"):
+        raise UsageError("--track needs Weights & Biases. Run: pip install wandb")
+
+
+def resolve(args: Args, pool: Pool) -> Args:
+    """Settle every setting that was left to the machine or the environment."""
+    mode = args.action_mode
+    if mode == "auto":
+        listed = len(pool.episodes[0].actions)
+        mode = "score" if listed else "generate"
+        print(f"The environment lists {listed or 'no'} actions, so the policy will {mode} its replies.")
+    name = re.sub(r"[^\w.-]", "_", args.env_id.split(":")[-1])
+    return replace(
+        args,
+        action_mode=mode,
+        model=str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
+        history_turns=pool.preference("history_turns", -1) if args.history_turns is None else args.history_turns,
+        max_new_tokens=args.max_new_tokens or pool.preference("max_new_tokens", 64),
+        stop=tuple(stop.replace("\\n", "\n") for stop in args.stop if stop),
+        device=args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu",
+        run_dir=args.resume or args.run_dir or f"runs/{name}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}",
+    )
+
+
+def restore(folder: str, agent: Agent, optimizer: torch.optim.Optimizer, pool: Pool) -> Progress:
+    state = read_checkpoint(folder)
+    agent.model.load_state_dict(state["adapter"], strict=False)
+    agent.critic.load_state_dict(state["critic"])
+    agent.reference = {name: weight.to(agent.device) for name, weight in state["reference"].items()}
+    optimizer.load_state_dict(state["optimizer"])
+    pool.load_state_dict(state["pool"])
+    return Progress(**state["progress"])
+
+
+# ------------------------------------------------------ The run ------------------------------------------------------
+
+
+def iterate(
+    agent: Agent, optimizer: torch.optim.Optimizer, pool: Pool, args: Args, progress: Progress
+) -> tuple[list[Episode], dict[str, Any]]:
+    """One iteration of PPO: play, judge, update. Returns the episodes that ended, and the metrics."""
+    started, tokens_before = time.perf_counter(), agent.tokens_computed
+    agent.rng.manual_seed((args.seed * 1_000_003 + progress.iteration + 1) % 2**63)  # leaves no random state to save
+    remaining = 1 - progress.global_step / args.total_timesteps if args.anneal else 1.0
+    optimizer.param_groups[0]["lr"] = args.learning_rate * remaining
+    ent_coef = args.ent_coef * remaining
+    for weight in agent.adapter.values():
+        weight.requires_grad_(progress.iteration >= args.critic_warmup)
+
+    trajectories = collect(agent, pool, args.num_steps)
+    turns = [turn for trajectory in trajectories for turn in trajectory]
+    kl = shape_rewards(agent, turns, args.reward_scale, progress.kl_coef)
+    for trajectory in trajectories:
+        estimate_advantages(trajectory, args.gamma, args.gae_lambda)
+    losses = update(agent, optimizer, trajectories, args, ent_coef)
+
+    progress.iteration += 1
+    progress.global_step += len(turns)
+    finished, recent = pool.report()
+    metrics = {
+        "global_step": progress.global_step,
+        "charts/success_rate": recent.get("success_rate"),
+        "charts/episodic_return": recent.get("mean_return"),
+        "charts/episodic_length": recent.get("mean_length"),
+        "charts/episodes": len(finished),
+        "charts/invalid_rate": np.mean([turn.invalid for turn in turns]),
+        "charts/overflow_rate": np.mean([turn.overflowed for turn in turns]),
+        "charts/tokens_per_turn": (agent.tokens_computed - tokens_before) / len(turns),
+        "charts/SPS": len(turns) / (time.perf_counter() - started),
+        "charts/learning_rate": optimizer.param_groups[0]["lr"],
+        "charts/ent_coef": ent_coef,
+        **losses,
+    }
+    if kl is not None:
+        metrics |= {"losses/reference_kl": kl, "charts/kl_coef": progress.kl_coef}
+        if args.adaptive_kl:
+            progress.kl_coef *= 1 + min(max(kl / args.adaptive_kl - 1, -0.2), 0.2)
+    return finished, metrics
+
+
+def train(args: Args, pool: Pool) -> dict[str, Any]:
+    run = RunFolder(Path(str(args.run_dir)), resume=bool(args.resume))
+    batch_size = args.num_envs * args.num_steps
+    iterations = args.total_timesteps // batch_size
+    if iterations:
+        print(
+            f"{args.num_envs} environments x {args.num_steps} turns = {batch_size} turns an iteration, learned from in "
+            f"{args.num_minibatches} minibatches for {args.update_epochs} epoch(s); {iterations} iterations make "
+            f"{iterations * batch_size:,} turns."
+        )
+    print(f"Loading {args.model} (quantization {args.quantization}) on {args.device} to play {args.env_id}.")
+    torch.manual_seed(args.seed)
+    agent = Agent(args)
+    if not agent.shares and not agent.seq2seq:
+        print("This architecture cannot keep the branches of a prefix tree apart, so sequences run as unshared rows.")
+    groups = [{"params": agent.adapter.values()}, {"params": agent.critic.parameters()}]
+    optimizer = torch.optim.Adam(groups, lr=args.critic_learning_rate, eps=1e-5, fused=True)
+    if args.resume:
+        progress = restore(args.resume, agent, optimizer, pool)
+        run.rewind_logs(progress.log_sizes)
+    else:
+        progress = Progress(args.kl_coef, evaluate(agent, pool, args, "before training" if iterations else "policy"))
+        save(run, agent, optimizer, pool, progress)
+    run.write_json("args.json", asdict(args) | {"versions": {name: version(name) for name in LIBRARIES.split()}})
+
+    tracker = None
+    if args.track:
+        tracker = import_module("wandb").init(project="cleanturn", name=run.path.name, config=asdict(args))
+    writer = SummaryWriter(run.path, purge_step=progress.global_step + 1)
+    bar = tqdm(desc="Training", total=iterations * batch_size, initial=progress.global_step, **BAR)
+    with writer, bar, tracker or nullcontext():
+        while progress.iteration < iterations:
+            finished, metrics = iterate(agent, optimizer, pool, args, progress)
+            run.append("episodes.jsonl", (episode.record() for episode in finished))
+            run.append("metrics.jsonl", [metrics])
+            known = {name: value for name, value in metrics.items() if value is not None}
+            for name in known.keys() - {"global_step"}:
+                writer.add_scalar(name, known[name], progress.global_step)
+            if tracker:
+                tracker.log(known, step=progress.global_step)
+            if progress.iteration % args.save_every == 0 or progress.iteration == iterations:
+                save(run, agent, optimizer, pool, progress)
+            shown = "success {charts/success_rate:.2f}, return {charts/episodic_return:.2f}"
+            bar.set_postfix_str(shown.format(**known) if "charts/success_rate" in known else "first episodes", False)
+            bar.update(batch_size)
+
+    final_eval = evaluate(agent, pool, args, "after training") if progress.iteration else progress.initial_eval
+    summary = {"global_step": progress.global_step, "initial_eval": progress.initial_eval, "final_eval": final_eval}
+    run.write_json("summary.json", summary)
+    print(f"The adapter and the logs are in {run.path}.")
+    return summary
+
+
+def main(args: Args) -> dict[str, Any]:
+    """Train as `args` say, and return what summary.json holds."""
+    check(args)
+    with closing(Pool(args.env_id, parse_kwargs(args.env_kwargs), args.num_envs, args.seed)) as pool:
+        args = resolve(args, pool)
+        for name, saved in read_checkpoint(args.resume)["args"].items() if args.resume else ():
+            if name not in FREE_ON_RESUME.split() and getattr(args, name) != saved:
+                raise UsageError(f"This run has --{name.replace('_', '-')} {saved}. Resume it without that flag.")
+        return train(args, pool)
+
+
+def cli() -> None:
+    warnings.filterwarnings("ignore", module="torch|transformers|peft|bitsandbytes|gymnasium|huggingface_hub")
+    for library in "transformers", "bitsandbytes", "huggingface_hub":
+        logging.getLogger(library).setLevel(logging.ERROR)
+    transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        main(parse_args())
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. Continue from the last checkpoint with --resume and the run's folder.")
+
+
+if __name__ == "__main__":
+    cli()

@@ -171,6 +171,7 @@ class Turn:
     done: bool = False
     next_value: float = 0.0  # stays 0 after termination
     advantage: float = 0.0
+    target: float = 0.0  # the turn's return, which the critic learns
 
 
 # ---------------------------------------------------- The agent ----------------------------------------------------
@@ -294,6 +295,8 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     base = kind.from_pretrained(args.model, **options)
     lora = peft.LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules="all-linear")
+    if any("Mixer" in type(module).__name__ for module in base.modules()):
+        lora.exclude_modules = ["out_proj", "dt_proj"]  # Mamba reads these weights directly, past any adapter
     lora.task_type = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
     model: Any
     if args.adapter_dir:
@@ -629,78 +632,82 @@ def shape_rewards(agent: Agent, turns: list[Turn], reward_scale: float, kl_coef:
 
 
 def estimate_advantages(trajectory: list[Turn], gamma: float, gae_lambda: float) -> None:
-    """GAE over turns. A turn's return, the critic's target, is its advantage plus its value."""
+    """GAE over turns. The end of an episode cuts the trace, whether it terminated or was truncated."""
     advantage = 0.0
     for turn in reversed(trajectory):
         surprise = turn.reward + gamma * turn.next_value - turn.value
-        advantage = turn.advantage = surprise + (0.0 if turn.done else gamma * gae_lambda * advantage)
+        advantage = surprise + (0.0 if turn.done else gamma * gae_lambda * advantage)
+        turn.advantage, turn.target = advantage, advantage + turn.value
 
 
 # ---------------------------------------------------- The update ----------------------------------------------------
 
 
-def backward(agent: Agent, minibatch: list[Turn], args: Args, ent_coef: float, norm: Any) -> dict[str, float]:
-    """Accumulate one minibatch's PPO gradient, pack by pack. `norm` is the batch's advantage mean and spread."""
-    sums = torch.zeros(6, device=agent.device)
-    largest = 0.0
+ENOUGH_ENTROPY = 2.3  # nats a turn, as of ten equal choices; paying for more would turn free text into noise
+
+
+def backward(agent: Agent, minibatch: list[Turn], ent_coef: float) -> dict[str, float]:
+    """Accumulate one minibatch's PPO gradient, pack by pack, and return its statistics."""
+    args, stats = agent.args, defaultdict(list)
     for pack in agent.packs(minibatch):
         logprobs, entropies, values = agent(pack)
         # One entry for each decision: a turn when scoring, a token when generating.
         new = torch.cat([own[turn.taken] for turn, own in zip(pack, logprobs, strict=True)])
         log_ratio = new - torch.cat([turn.logprobs for turn in pack]).to(agent.device)
-        advantages = new.new_tensor([(turn.advantage - norm[0]) / norm[1] for turn in pack for _ in turn.logprobs])
-        returns = new.new_tensor([turn.advantage + turn.value for turn in pack])
+        advantages = new.new_tensor([turn.advantage for turn in pack for _ in turn.logprobs])
 
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-        policy_loss = torch.max(-advantages * ratio, -advantages * clipped).sum()
-        value_loss = 0.5 * (values - returns).square().sum()
-        entropy = torch.cat(entropies).sum()
-        # Dividing by turns, not by tokens or packs, gives a token the same weight in any reply and any pack.
-        ((policy_loss - ent_coef * entropy + args.vf_coef * value_loss) / len(minibatch)).backward()
+        policy_loss = torch.max(-advantages * ratio, -advantages * clipped)
+        value_loss = 0.5 * (values - values.new_tensor([turn.target for turn in pack])).square()
+        entropy = torch.stack([own.sum() for own in entropies])
+        bonus = entropy.clamp(max=ENOUGH_ENTROPY)
+        loss = policy_loss.sum() - ent_coef * bonus.sum() + args.vf_coef * value_loss.sum()
+        (loss / len(minibatch)).backward()  # dividing by turns gives a token the same weight in any reply and pack
 
-        approx_kl, clipfrac = (ratio - 1 - log_ratio).sum(), (ratio != clipped).sum()
-        sums += torch.stack([policy_loss, value_loss, entropy, approx_kl, clipfrac, new.new_tensor(len(new))]).detach()
-        largest = max(largest, log_ratio.abs().max().item())
-    stats = dict(zip(("policy_loss", "value_loss"), (sums[:2] / len(minibatch)).tolist(), strict=True))
-    stats |= zip(("entropy", "approx_kl", "clipfrac"), (sums[2:5] / sums[5]).tolist(), strict=True)
-    return stats | {"log_ratio": largest}
+        losses = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        drift = {"approx_kl": ratio - 1 - log_ratio, "clipfrac": ratio != clipped, "log_ratio": log_ratio.abs()}
+        for name, tensor in (losses | drift).items():
+            stats[name] += tensor.tolist()
+    return {name: float(np.max(series) if name == "log_ratio" else np.mean(series)) for name, series in stats.items()}
 
 
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, trajectories: list[list[Turn]], args: Args, ent_coef: float
+    agent: Agent, optimizer: torch.optim.Optimizer, trajectories: list[list[Turn]], ent_coef: float
 ) -> dict[str, float]:
-    turns = [turn for trajectory in trajectories for turn in trajectory]
+    args, turns = agent.args, [turn for trajectory in trajectories for turn in trajectory]
     if len(turns) < args.num_minibatches:
         raise UsageError(f"Nothing to train on: {len(turns)} turns cannot fill {args.num_minibatches} minibatches.")
-    advantages, values = np.array([turn.advantage for turn in turns]), np.array([turn.value for turn in turns])
-    norm = (advantages.mean(), advantages.std() + 1e-8) if len(turns) > 1 else (0.0, 1.0)
+    advantages, targets = np.array([turn.advantage for turn in turns]), np.array([turn.target for turn in turns])
+    # Without a floor on the spread, a batch with no reward in it would blow the critic's noise up to full size.
+    mean, spread = advantages.mean() if len(turns) > 1 else 0.0, max(advantages.std(), 0.1)
+    for turn in turns:
+        turn.advantage = float((turn.advantage - mean) / spread)
     minibatches = []
+    edges = [len(turns) * number // args.num_minibatches for number in range(args.num_minibatches + 1)]
     for _ in range(args.update_epochs):
         order = torch.randperm(len(trajectories), generator=agent.rng, device=agent.device).tolist()
         shuffled = [turn for index in order for turn in trajectories[index]]
-        edges = np.linspace(0, len(turns), args.num_minibatches + 1).round().astype(int)
         minibatches += [shuffled[start:end] for start, end in pairwise(edges)]
 
     history, steps, skipped = defaultdict(list), 0, 0
     for minibatch in minibatches:
         optimizer.zero_grad()
-        for name, value in backward(agent, minibatch, args, ent_coef, norm).items():
+        for name, value in backward(agent, minibatch, ent_coef).items():
             history[name].append(value)
         if steps and args.target_kl is not None and history["approx_kl"][-1] > args.target_kl:
             break
         grad_norm = nn.utils.clip_grad_norm_([*agent.adapter.values(), *agent.critic.parameters()], args.max_grad_norm)
-        if not grad_norm.isfinite():
+        if grad_norm.isfinite():
+            optimizer.step()
+            history["grad_norm"].append(grad_norm.item())
+            steps += 1
+        else:
             skipped += 1
-            continue
-        optimizer.step()
-        history["grad_norm"].append(grad_norm.item())
-        steps += 1
-    spread = (advantages + values).var()
     return {
         "losses/initial_log_ratio": history.pop("log_ratio")[0],
         **{f"losses/{name}": float(np.mean(series)) for name, series in history.items()},
-        "losses/explained_variance": float(1 - advantages.var() / spread) if spread > 0 else 0.0,
+        "losses/explained_variance": float(1 - advantages.var() / targets.var()) if targets.var() > 0 else 0.0,
         "losses/optimizer_steps": steps,
         "losses/skipped_steps": skipped,
     }
@@ -839,7 +846,7 @@ def iterate(
     started, tokens_before = time.perf_counter(), agent.tokens_computed
     agent.rng.manual_seed((args.seed * 1_000_003 + progress.iteration + 1) % 2**63)  # leaves no random state to save
     remaining = 1 - progress.global_step / args.total_timesteps if args.anneal else 1.0
-    optimizer.param_groups[0]["lr"] = args.learning_rate * remaining
+    optimizer.param_groups[0]["lr"] = args.learning_rate * min(1.0, 2 * remaining)
     ent_coef = args.ent_coef * remaining
     for weight in agent.adapter.values():
         weight.requires_grad_(progress.iteration >= args.critic_warmup)
@@ -849,7 +856,7 @@ def iterate(
     kl = shape_rewards(agent, turns, args.reward_scale, progress.kl_coef)
     for trajectory in trajectories:
         estimate_advantages(trajectory, args.gamma, args.gae_lambda)
-    losses = update(agent, optimizer, trajectories, args, ent_coef)
+    losses = update(agent, optimizer, trajectories, ent_coef)
 
     progress.iteration += 1
     progress.global_step += len(turns)

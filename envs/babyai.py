@@ -7,11 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 from minigrid.core.actions import Actions
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT, STATE_TO_IDX
-from minigrid.utils.baby_ai_bot import BabyAIBot
+from minigrid.envs.babyai.core.verifier import PutNextInstr
+from minigrid.utils.baby_ai_bot import BabyAIBot, DisappearedBoxError, GoNextToSubgoal
 
 from envs.worded import Worded
 
 DOOR_STATES = {index: state for state, index in STATE_TO_IDX.items()}
+BOT_GIVES_UP = (AssertionError, DisappearedBoxError, IndexError)  # the last: it says "done", a seventh action
 
 
 class BabyAI(Worded):
@@ -46,12 +48,29 @@ class BabyAI(Worded):
 
     def expert_action(self) -> str:
         if self.advised_turn != self.turns:
-            # The bot keeps a plan and has to hear of every step; after a gap it plans afresh.
-            follows = self.bot is not None and self.advised_turn == self.turns - 1 and self.last_action is not None
-            self.bot = self.bot if follows else BabyAIBot(self.game)
-            action = self.bot.replan(self.last_action if follows else None)
-            self.advice, self.advised_turn = self.actions[action if action != Actions.done else 0], self.turns
+            self.advice, self.advised_turn = self._advise(), self.turns
         return self.advice
+
+    def _advise(self) -> str:
+        ahead = self.inner.grid.get(*self.inner.front_pos)
+        if ahead and ahead.contains:  # the bot does not know that a key can hide in a box
+            self.bot = None
+            return "toggle"
+        # The bot has to hear of every step. After a gap, or a step that ruins its plan, it starts over.
+        if self.bot and self.advised_turn == self.turns - 1 and self.last_action is not None:
+            with contextlib.suppress(*BOT_GIVES_UP):
+                return self.actions[self.bot.replan(self.last_action)]
+        with contextlib.suppress(*BOT_GIVES_UP):
+            self.bot = self._new_bot()
+            return self.actions[self.bot.replan()]
+        return "left"  # the level can no longer be won
+
+    def _new_bot(self) -> Any:
+        bot, mission = BabyAIBot(self.game), self.inner.instrs
+        if isinstance(mission, PutNextInstr) and self.inner.carrying in mission.desc_move.obj_set:
+            del bot.stack[2:]  # it would search for the object in its own hands
+        bot.stack += [GoNextToSubgoal(bot, tuple(box.cur_pos)) for box in self.inner.grid.grid if box and box.contains]
+        return bot
 
 
 def _name(kind: int, colour: int, state: int) -> str:

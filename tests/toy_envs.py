@@ -1,0 +1,98 @@
+"""Small environments with known behaviour, loaded as `toy_envs.py:Class`."""
+
+import os
+import random
+
+import gymnasium as gym
+
+
+class Scripted(gym.Env):
+    """Pays the given rewards, one a turn, whatever is said. Observations name the seed and the turn."""
+
+    def __init__(self, rewards=(0, 0, 1), ending="terminated", actions=("go", "go north", "red"), padding=0):
+        self.rewards, self.ending, self.padding = rewards, ending, padding
+        self.actions = list(actions)
+        self.heard = []
+
+    def observe(self):
+        return f"game {self.game} turn {self.turn}" + "." * self.padding
+
+    def reset(self, *, seed=None, options=None):
+        self.game, self.turn = seed % 7, 0
+        return self.observe(), {"instructions": "Play.", "actions": self.actions}
+
+    def step(self, action):
+        self.heard.append(action)
+        self.turn += 1
+        over = self.turn == len(self.rewards)
+        flags = over and self.ending != "truncated", over and self.ending != "terminated"
+        return self.observe(), self.rewards[self.turn - 1], *flags, {"actions": self.actions}
+
+
+class Mutating(Scripted):
+    """Keeps one list of actions and changes it in place."""
+
+    def step(self, action):
+        self.actions[:] = [f"red {self.turn}", f"blue {self.turn}"]
+        return super().step(action)
+
+
+class Unrepeatable(Scripted):
+    """Ignores its seed."""
+
+    def observe(self):
+        return os.urandom(8).hex()
+
+
+class Broken(Scripted):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        return observation if self.fault == "no info" else (observation, info)
+
+    def step(self, action):
+        return {
+            "observation": (7, 0.0, False, False, {}),
+            "nan": ("text", float("nan"), False, False, {}),
+            "no reward": ("text", None, False, False, {}),
+            "old gym": ("text", 0.0, False, {}),
+            "action": ("text", 0.0, False, False, {"actions": [1, 2]}),
+            "action text": ("text", 0.0, False, False, {"actions": "left"}),
+            "no actions": ("text", 0.0, False, False, {"actions": []}),
+        }[self.fault]
+
+
+class Coin(gym.Env):
+    """A win takes one turn and a loss takes twenty, so the first episodes to end are all wins. A quarter win."""
+
+    def reset(self, *, seed=None, options=None):
+        self.wins, self.turn = random.Random(seed).random() < 0.25, 0
+        return "wait", {"actions": ["wait"]}
+
+    def step(self, action):
+        self.turn += 1
+        return "wait", float(self.wins), self.wins or self.turn == 20, False, {"actions": ["wait"]}
+
+
+class DelayedReward(gym.Env):
+    """The first reply must repeat the colour shown. The reward comes three turns later, and nothing between hints."""
+
+    history_turns = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.colour, self.turn = random.Random(seed).choice(["red", "blue"]), 0
+        return self.colour, {"actions": ["red", "blue"]}
+
+    def step(self, action):
+        if self.turn == 0:
+            self.right = action == self.colour
+        self.turn += 1
+        over = self.turn == 4
+        return f"wait {self.turn}", float(over and self.right), over, False, {"actions": ["red", "blue"]}
+
+
+if __name__ == "toy_envs":
+    gym.register("Scripted-v0", Scripted)

@@ -82,7 +82,7 @@ class Args:
     """strings that end a generated reply"""
 
     # The batch
-    total_timesteps: int = 5120
+    total_timesteps: int = 2816
     """turns to train on, over all environments; 0 only evaluates"""
     num_envs: int = 16
     """environments played side by side"""
@@ -94,8 +94,8 @@ class Args:
     """passes over an iteration's turns"""
 
     # PPO
-    learning_rate: float = 3e-4
-    """the adapter's learning rate"""
+    learning_rate: float | None = None
+    """the adapter's learning rate; by default 1e-4, or 1e-3 for an encoder-decoder model"""
     critic_learning_rate: float = 1e-3
     """the value head's learning rate"""
     critic_warmup: int = 0
@@ -108,7 +108,7 @@ class Args:
     """multiplies rewards for learning; the logs keep the environment's own"""
     clip_coef: float = 0.2
     """how far a probability ratio may move before it earns nothing more"""
-    ent_coef: float = 0.05
+    ent_coef: float = 0.1
     """weight of the entropy bonus"""
     anneal: bool = True
     """lower the learning rate and the entropy bonus over the run"""
@@ -280,6 +280,17 @@ def prefix_tree(sequences: Sequence[Tokens]) -> tuple[list[int], list[int], list
     return tokens, depths, [paths[sequence] for sequence in sequences]
 
 
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load {model}: {str(error).splitlines()[0]} Give --model the Hugging Face name or the folder of a "
+            "causal or encoder-decoder language model."
+        ) from error
+
+
 def load_model(args: Args, config: Any, device: torch.device) -> Any:
     """The frozen, quantised model with a trainable adapter."""
     # Most CPUs are many times slower in bfloat16, and float16 would need loss scaling.
@@ -319,15 +330,10 @@ class Agent(nn.Module):
         super().__init__()
         self.args, self.device = args, torch.device(args.device)
         self.scoring = args.action_mode == "score"
-        try:
+        with loading(args.model):
             config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
             self.prompter = Prompter(args, config)
             self.model = load_model(args, config, self.device)
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"Cannot load {args.model}: {str(error).splitlines()[0]} Give --model the Hugging Face name or the "
-                "folder of a causal or encoder-decoder language model."
-            ) from error
         self.config, self.seq2seq = config.get_text_config(), config.is_encoder_decoder
         width = self.model.get_output_embeddings().in_features
         value_output = nn.Linear(256, 1)
@@ -813,10 +819,13 @@ def resolve(args: Args, pool: Pool) -> Args:
         listed = len(pool.episodes[0].actions)
         mode = "score" if listed else "generate"
         print(f"The environment lists {listed or 'no'} actions, so the policy will {mode} its replies.")
+    with loading(args.model):
+        seq2seq = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False).is_encoder_decoder
     name = re.sub(r"[^\w.-]", "_", args.env_id.split(":")[-1])
     return replace(
         args,
         action_mode=mode,
+        learning_rate=(1e-3 if seq2seq else 1e-4) if args.learning_rate is None else args.learning_rate,
         model=str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
         history_turns=pool.preference("history_turns", -1) if args.history_turns is None else args.history_turns,
         max_new_tokens=args.max_new_tokens or pool.preference("max_new_tokens", 64),
@@ -846,7 +855,7 @@ def iterate(
     started, tokens_before = time.perf_counter(), agent.tokens_computed
     agent.rng.manual_seed((args.seed * 1_000_003 + progress.iteration + 1) % 2**63)  # leaves no random state to save
     remaining = 1 - progress.global_step / args.total_timesteps if args.anneal else 1.0
-    optimizer.param_groups[0]["lr"] = args.learning_rate * min(1.0, 2 * remaining)
+    optimizer.param_groups[0]["lr"] = (args.learning_rate or 0.0) * min(1.0, 2 * remaining)
     ent_coef = args.ent_coef * remaining
     for weight in agent.adapter.values():
         weight.requires_grad_(progress.iteration >= args.critic_warmup)

@@ -23,12 +23,11 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from importlib import import_module
-from importlib.metadata import version
 from importlib.util import find_spec
+from inspect import signature
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -42,11 +41,10 @@ import tyro
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-from envs import Episode, Message, Pool, RunFolder, UsageError, parse_kwargs
+from envs import Dashboard, Episode, Message, Pool, RunFolder, UsageError, parse_kwargs
 
 
 @dataclass
@@ -180,6 +178,7 @@ PLAIN_LAYOUT = "{% for m in messages %}{{ m.content }}\n{% if m.role == 'user' %
 CUT = "\0"  # text is tokenised separately on either side of this mark
 DROP_BLOCK = 4  # overflow drops this many turns at a time, so that consecutive contexts still share their start
 LOGITS_PER_CHUNK = 2**24
+CACHE_FACTOR = 4  # a cache may hold this many times --micro-batch-tokens, as it is far smaller than activations
 
 
 class Prompter:
@@ -187,11 +186,10 @@ class Prompter:
 
     def __init__(self, args: Args, config: Any) -> None:
         saved = args.adapter_dir and (args.adapter_dir / "tokenizer_config.json").exists()  # holds the prompt layout
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            args.adapter_dir if saved else args.model, trust_remote_code=False
-        )
+        source = args.adapter_dir if saved else args.model
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         self.args, self.tokenizer = args, tokenizer
-        self.positions = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
         if not tokenizer.chat_template:
             start = "{{ bos_token }}" if tokenizer.bos_token_id in tokenizer.encode("") else ""
             tokenizer.chat_template = start + PLAIN_LAYOUT + ("{{ eos_token }}" if config.is_encoder_decoder else "")
@@ -267,17 +265,32 @@ def shared_length(first: Tokens, second: Tokens) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-def prefix_tree(sequences: Sequence[Tokens]) -> tuple[list[int], list[int], list[list[int]]]:
-    """The tree's nodes in depth-first order, as tokens and depths, and each sequence's path of node numbers."""
-    tokens: list[int] = []
-    depths: list[int] = []
-    paths: dict[Tokens, list[int]] = {(): []}
-    for previous, sequence in pairwise([(), *sorted(set(sequences))]):
-        shared = shared_length(previous, sequence)
-        paths[sequence] = paths[previous][:shared] + list(range(len(tokens), len(tokens) + len(sequence) - shared))
-        tokens += sequence[shared:]
-        depths += range(shared, len(sequence))
-    return tokens, depths, [paths[sequence] for sequence in sequences]
+class PrefixTree:
+    """Sequences stored by prefix, and the model's output at each node. Kept through a rollout, it lets a turn build
+    on the work of earlier turns. An update makes it stale."""
+
+    def __init__(self, keep: bool = True) -> None:
+        self.keep = keep
+        self.scores: dict[Any, tuple[Tensor, float]] = {}  # the policy and value of each turn that was scored
+        self.clear()
+
+    def clear(self) -> None:
+        self.nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> node, numbered so that parents come first
+        self.hidden: list[Tensor] = []  # (nodes, width) from each pass
+        self.layers: list[Tensor] = []  # keys and values, (2, heads, nodes, head width)
+
+    def add(self, sequence: Tokens) -> list[int]:
+        """The sequence's path of nodes."""
+        node = -1
+        return [node := self.nodes.setdefault((node, token), len(self.nodes)) for token in sequence]
+
+    def cache(self, rows: Tensor) -> Any:
+        """A key-value cache whose rows hold the given nodes."""
+        cache = transformers.DynamicCache()
+        for number, layer in enumerate(self.layers):
+            keys, values = layer[:, :, rows].transpose(1, 2)
+            cache.update(keys, values, number)
+        return cache
 
 
 @contextmanager
@@ -334,10 +347,11 @@ class Agent(nn.Module):
             config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
             self.prompter = Prompter(args, config)
             self.model = load_model(args, config, self.device)
-        self.config, self.seq2seq = config.get_text_config(), config.is_encoder_decoder
+        self.config, self.seq2seq = config.get_text_config(decoder=True), config.is_encoder_decoder
         width = self.model.get_output_embeddings().in_features
         value_output = nn.Linear(256, 1)
-        nn.init.zeros_(value_output.weight), nn.init.zeros_(value_output.bias)
+        for weight in value_output.parameters():
+            nn.init.zeros_(weight)
         self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
         if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
             self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
@@ -345,6 +359,8 @@ class Agent(nn.Module):
         self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
         self.rng = torch.Generator(self.device)
         self.tokens_computed = 0
+        accepted = signature(self.model.get_decoder().forward).parameters
+        self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.shares = not self.seq2seq and self.branches_are_isolated()
 
     @contextmanager
@@ -364,11 +380,12 @@ class Agent(nn.Module):
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side=side)
         return ids.clamp(min=0).to(self.device), (ids >= 0).long().to(self.device)
 
-    def trunk(self, input_ids: Tensor, use_cache: bool = False, **inputs: Any) -> Any:
-        self.tokens_computed += input_ids.numel()
-        output = self.model.get_decoder()(input_ids=input_ids, use_cache=use_cache, **inputs)
+    def trunk(self, ids: Tensor, cache: Any = None, use_cache: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
+        """The last hidden states, (rows, tokens, width), and the cache."""
+        self.tokens_computed += ids.numel()
+        output = self.model.get_decoder()(input_ids=ids, use_cache=use_cache, **{self.cache_name: cache}, **inputs)
         self.trunk_output = type(output)
-        return output
+        return output.last_hidden_state, output.get(self.cache_name)
 
     def next_token_logprobs(self, hidden: Tensor) -> Tensor:  # (n, width) -> (n, vocabulary)
         """Run the model with its trunk bypassed. Calling the head by hand would skip some models' logit scaling."""
@@ -393,61 +410,75 @@ class Agent(nn.Module):
         return {"encoder_hidden_states": encoded[rows], "encoder_attention_mask": mask[rows]}
 
     def decoder_start(self, context: Tokens) -> Tokens:
-        return (self.model.config.decoder_start_token_id,) if self.seq2seq else context
+        start = getattr(self.model.config, "decoder_start_token_id", None)
+        return (self.config.bos_token_id if start is None else start,) if self.seq2seq else context
 
-    def tree_inputs(self, sequences: Sequence[Tokens]) -> tuple[dict[str, Any], list[list[int]]]:
-        """The sequences as one row in which a token's position is its depth and it attends to its ancestors alone."""
-        tokens, depths, paths = prefix_tree(sequences)
-        last_below = np.zeros(len(tokens), dtype=np.int64)  # depth-first, a node's descendants directly follow it
-        for path in sorted(paths, key=lambda path: path[-1]):
-            last_below[path] = path[-1]
-        ids, depth, last = (torch.tensor(values, device=self.device) for values in (tokens, depths, last_below))
-        node = torch.arange(len(tokens), device=self.device)
-        visible = {"full_attention": (node <= node[:, None]) & (node[:, None] <= last)}  # (query, key)
+    def tree_inputs(self, tree: PrefixTree, nodes: list[int], first: int = 0) -> dict[str, Any]:
+        """`nodes[first:]` as one row, where a token's position is its depth and it attends to its ancestors alone."""
+        edges, column = list(tree.nodes), {node: index for index, node in enumerate(nodes)}
+        ancestors = np.eye(len(nodes), dtype=bool)  # (query, key)
+        for index, node in enumerate(nodes):
+            ancestors[index] |= ancestors[column.get(edges[node][0], index)]
+        depth = torch.tensor(ancestors.sum(1) - 1, device=self.device)
+        ids = torch.tensor([[edges[node][1] for node in nodes[first:]]], device=self.device)
+        if ancestors[-1].all():  # a single chain needs no mask, which leaves the fastest attention kernels free
+            return {"ids": ids, "position_ids": depth[None, first:]}
+        visible = {"full_attention": torch.tensor(ancestors[first:], device=self.device)}
         if window := getattr(self.config, "sliding_window", None):
-            visible["sliding_attention"] = visible["full_attention"] & (depth[:, None] - depth < window)
+            visible["sliding_attention"] = visible["full_attention"] & (depth[first:, None] - depth < window)
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
         dtype = self.model.get_input_embeddings().weight.dtype
-        masks = {  # additive, since eager attention misreads a boolean mask
-            kind: torch.where(visible[kind], 0.0, torch.finfo(dtype).min).to(dtype)[None, None]
-            for kind in set(getattr(self.config, "layer_types", None) or list(visible)[-1:])
-        }
-        mask = masks if len(masks) > 1 else masks.popitem()[1]
-        return {"input_ids": ids[None], "position_ids": depth[None], "attention_mask": mask}, paths
+        hide = torch.finfo(dtype).min  # the mask is additive, since eager attention misreads a boolean one
+        masks = {kind: torch.where(visible[kind], 0.0, hide).to(dtype)[None, None] for kind in set(kinds)}
+        mask = masks if len(masks) > 1 else masks[kinds[0]]
+        return {"ids": ids, "position_ids": depth[None, first:], "attention_mask": mask}
+
+    def grow(self, tree: PrefixTree, sequences: list[Tokens]) -> list[list[int]]:
+        """Add the sequences to the tree, run the model on the nodes that are new, and return each one's path."""
+        if len(tree.nodes) > CACHE_FACTOR * self.args.micro_batch_tokens:
+            tree.clear()
+        known = len(tree.nodes)
+        paths = {sequence: tree.add(sequence) for sequence in dict.fromkeys(sequences)}
+        nodes = sorted(set().union(*paths.values()))
+        old = [node for node in nodes if node < known]
+        if len(old) < len(nodes):
+            cache = tree.cache(torch.tensor([old], dtype=torch.long)) if tree.keep else None
+            hidden, cache = self.trunk(cache=cache, use_cache=tree.keep, **self.tree_inputs(tree, nodes, len(old)))
+            tree.hidden.append(hidden[0])
+            new = [torch.cat([x.keys, x.values])[:, :, len(old) :] for x in cache.layers] if tree.keep else []
+            tree.layers = [torch.cat(parts, 2) for parts in zip(tree.layers, new, strict=True)] if known else new
+        return [paths[sequence] for sequence in sequences]
 
     @torch.no_grad()
     def branches_are_isolated(self) -> bool:
         """Whether a tree is safe in this architecture. All passes have one shape, so rounding cannot decide it."""
+        tree = PrefixTree()
         try:
-            first, second = (self.tree_inputs([(1, sibling, sibling), (1, 9, 8)])[0] for sibling in (5, 6))
-            stretched = first | {"position_ids": 3 * first["position_ids"]}
-            branch = [self.trunk(**inputs).last_hidden_state[0, -2:] for inputs in (first, second, stretched)]
+            inputs = self.tree_inputs(tree, sorted({*tree.add((1, 5, 5)), *tree.add((1, 9, 8))}))
+            changes = {}, {"ids": inputs["ids"] + (inputs["ids"] == 5)}, {"position_ids": 3 * inputs["position_ids"]}
+            plain, other_sibling, stretched = (self.trunk(**inputs | change)[0][0, -2:] for change in changes)
         except (KeyError, TypeError, ValueError, RuntimeError, IndexError):  # it takes no such mask or positions
             return False
-        ignores_sibling = torch.allclose(branch[0], branch[1], atol=1e-5)
-        obeys_positions = not torch.equal(branch[0], branch[2])
-        return ignores_sibling and obeys_positions and "local" not in getattr(self.config, "attention_layers", ())
+        local = "local" in getattr(self.config, "attention_layers", ())  # GPT-Neo's window counts nodes, not positions
+        return torch.allclose(plain, other_sibling, atol=1e-5) and not torch.equal(plain, stretched) and not local
 
-    def hidden_states(self, pairs: list[tuple[Tokens, Tokens]]) -> tuple[Tensor, list[Sequence[int]]]:
-        """Run each context with its continuation. Returns (nodes, width), and for each pair the nodes from the
-        context's last token on."""
+    def hidden_states(self, pairs: list[tuple[Tokens, Tokens]], tree: PrefixTree) -> tuple[Tensor, list[list[int]]]:
+        """Run each context with its continuation. Returns (nodes, width), and each pair's path through them."""
         sequences = [self.decoder_start(context) + continuation for context, continuation in pairs]
+        if self.shares:
+            paths = self.grow(tree, sequences)
+            return torch.cat(tree.hidden), paths
         # Without a tree, each sequence takes a padded row, unless it begins another and can be read off that one.
         keys = [(pair[0] if self.seq2seq else (), sequence) for pair, sequence in zip(pairs, sequences, strict=True)]
         rows: list[tuple[Tokens, Tokens]] = []
-        row_of = {}
+        offset, length = {}, max(map(len, sequences))
         for source, sequence in sorted(set(keys), reverse=True):
             if not rows or (rows[-1][0], rows[-1][1][: len(sequence)]) != (source, sequence):
                 rows.append((source, sequence))
-            row_of[source, sequence] = len(rows) - 1
-        paths: Sequence[Sequence[int]]
-        if self.shares and len(rows) > 1:
-            inputs, paths = self.tree_inputs(sequences)
-        else:
-            ids, _ = self.pad([sequence for _, sequence in rows])  # causal attention never reaches padding on the right
-            inputs = {"input_ids": ids, **self.decoder_inputs([source for source, _ in rows])}
-            paths = [range(row_of[key] * ids.shape[1], row_of[key] * ids.shape[1] + len(key[1])) for key in keys]
-        hidden = self.trunk(**inputs).last_hidden_state.flatten(0, 1)
-        return hidden, [path[-len(pair[1]) - 1 :] for pair, path in zip(pairs, paths, strict=True)]
+            offset[source, sequence] = (len(rows) - 1) * length
+        ids, _ = self.pad([sequence for _, sequence in rows])  # causal attention never reaches padding on the right
+        hidden, _ = self.trunk(ids, **self.decoder_inputs([source for source, _ in rows]))
+        return hidden.flatten(0, 1), [list(range(offset[key], offset[key] + len(key[1]))) for key in keys]
 
     def token_logprobs(self, hidden: Tensor, nodes: list[int], targets: list[int]) -> Tensor:
         """(2, targets): each target's log-probability after its node, and the entropy there. The vocabulary is wide,
@@ -455,28 +486,28 @@ class Agent(nn.Module):
 
         def read(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
             logprobs = self.next_token_logprobs(states)
-            entropy = logprobs[:, 0] * 0 if self.scoring else -(logprobs.exp() * logprobs).sum(-1)
+            entropy = logprobs.new_zeros(len(states)) if self.scoring else -(logprobs.exp() * logprobs).sum(-1)
             return torch.stack([logprobs[rows, tokens], entropy[rows]])
 
         distinct, row = torch.tensor(nodes, device=self.device).unique(return_inverse=True)
         tokens, size = torch.tensor(targets, device=self.device), max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
         result = torch.zeros(2, len(targets), device=self.device)
         run = read if len(distinct) <= size else partial(checkpoint, read, use_reentrant=False)
-        for number, states in enumerate(hidden[distinct].split(size) if targets else ()):
+        for number, states in enumerate(hidden[distinct].split(size)):
             inside = row // size == number
             result[:, inside] = run(states, row[inside] % size, tokens[inside])
         return result
 
-    def forward(self, pack: list[Turn]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    def forward(self, pack: list[Turn], tree: PrefixTree | None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Each turn's log-probabilities (of its candidates if scoring, of its tokens if generating), the entropy of
         each decision in it (one, or one a token), and its value."""
         actions = [action for turn in pack for action in turn.candidates]
-        pairs = [(turn.context, ()) for turn in pack]
-        hidden, paths = self.hidden_states(pairs + [(t.context, action[:-1]) for t in pack for action in t.candidates])
-        values = self.critic(hidden[[path[0] for path in paths[: len(pack)]]].float()).squeeze(-1)
+        pairs = [(turn.context, ()) for turn in pack] + [(t.context, a[:-1]) for t in pack for a in t.candidates]
+        hidden, paths = self.hidden_states(pairs, tree or PrefixTree(keep=False))
+        values = self.critic(hidden[[path[-1] for path in paths[: len(pack)]]].float()).squeeze(-1)
         if not actions:
             return [], [], values
-        nodes = [node for path in paths[len(pack) :] for node in path]
+        nodes = [node for a, path in zip(actions, paths[len(pack) :], strict=True) for node in path[-len(a) :]]
         logprobs, entropies = self.token_logprobs(hidden, nodes, [token for action in actions for token in action])
         lengths = [len(action) for action in actions]
         if not self.scoring:
@@ -490,44 +521,41 @@ class Agent(nn.Module):
     def packs(self, turns: list[Turn]) -> Iterator[list[Turn]]:
         """Group turns into passes of at most --micro-batch-tokens, placing those that share the most together."""
         pack: list[Turn] = []
-        size = 0
+        nodes = rows = 0
         for turn in sorted(turns, key=lambda t: (0 if self.shares else len(t.context), t.context, t.candidates)):
-            branches = {action[:-1] for action in turn.candidates}
-            copies = 1 if self.shares or self.seq2seq else max(1, len(branches))
-            alone = added = copies * len(turn.context) + sum(map(len, branches))
             if pack and (turn.context, turn.candidates) == (pack[-1].context, pack[-1].candidates):
-                added = 0
-            elif pack and self.shares:
-                added -= shared_length(pack[-1].context, turn.context)
-            if pack and added and size + added > max(self.args.micro_batch_tokens, alone):
+                pack.append(turn)  # a repeat is free
+                continue
+            branches = {action[:-1] for action in turn.candidates} or {()}
+            alone = len(turn.context) + sum(map(len, branches))
+            nodes += alone - (shared_length(pack[-1].context, turn.context) if pack else 0)
+            rows += len(branches)
+            size = nodes if self.shares else rows * (len(turn.context) + max(map(len, branches)))
+            if pack and size > max(self.args.micro_batch_tokens, alone):
                 yield pack
-                pack, size, added = [], 0, alone
+                pack, nodes, rows = [], alone, len(branches)
             pack.append(turn)
-            size += added
         if pack:
             yield pack
 
     def sample(self, logprobs: Tensor, greedy: bool) -> Tensor:
         return logprobs.argmax(-1) if greedy else logprobs.exp().multinomial(1, generator=self.rng).squeeze(-1)
 
-    def generate(self, wave: list[Turn], greedy: bool) -> None:
+    def generate(self, wave: list[Turn], tree: PrefixTree, greedy: bool) -> None:
         """Sample each turn's reply from the plain softmax, in padded rows with a key-value cache."""
         starts = [self.decoder_start(turn.context) for turn in wave]
         ids, mask = self.pad(starts, side="left")
         encoded = self.decoder_inputs([turn.context for turn in wave])
         cache, cached = None, 0
         if self.shares and min(map(len, starts)) > 1:  # read the contexts as a tree, then give each row its own path
-            inputs, paths = self.tree_inputs([start[:-1] for start in starts])
-            cache, cached = transformers.DynamicCache(), ids.shape[1] - 1
-            self.trunk(**inputs, past_key_values=cache, use_cache=True)
-            nodes, _ = self.pad(paths, side="left")
-            for layer in cache.layers:
-                layer.keys, layer.values = (kv[0][:, nodes].transpose(0, 1) for kv in (layer.keys, layer.values))
+            nodes, _ = self.pad(self.grow(tree, [start[:-1] for start in starts]), side="left")
+            cache, cached = tree.cache(nodes), nodes.shape[1]
         for step in range(self.args.max_new_tokens or 0):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, cached:]
-            inputs = encoded or {"attention_mask": mask, "position_ids": positions}
-            output = self.trunk(ids[:, cached:], past_key_values=cache, use_cache=True, **inputs)
-            hidden, cache = output.last_hidden_state[:, -1], getattr(output, "past_key_values", None)
+            seen = mask[:, cached:] if "mamba" in self.config.model_type else mask  # it masks inputs, not a past
+            inputs = encoded or {"attention_mask": seen, "position_ids": positions}
+            states, cache = self.trunk(ids[:, cached:], cache, use_cache=True, **inputs)
+            hidden = states[:, -1]
             if step == 0:
                 for turn, value in zip(wave, self.critic(hidden.float()).flatten().tolist(), strict=True):
                     turn.value, turn.candidates = value, ((),)
@@ -546,25 +574,25 @@ class Agent(nn.Module):
             encoded = {name: tensor[going] for name, tensor in encoded.items()}
 
     @torch.no_grad()
-    def act(self, episodes: list[Episode], memo: dict[Any, Any], greedy: bool = False) -> list[tuple[Turn, Message]]:
-        """Answer each episode. `memo` keeps scores for equal contexts, and lasts only until the weights change."""
+    def act(self, episodes: list[Episode], tree: PrefixTree, greedy: bool = False) -> list[tuple[Turn, Message]]:
+        """Answer each episode: the turn to learn from, and the reply for the environment."""
         turns = [self.prompter.turn(episode.messages, episode.actions if self.scoring else []) for episode in episodes]
         if not self.scoring:
             ordered = sorted(turns, key=lambda turn: turn.context)
             longest = max(len(turn.context) for turn in turns) + (self.args.max_new_tokens or 0)
-            size = max(1, 4 * self.args.micro_batch_tokens // longest)  # a cache is far smaller than activations
+            size = max(1, CACHE_FACTOR * self.args.micro_batch_tokens // longest)
             for start in range(0, len(turns), size):
-                self.generate(ordered[start : start + size], greedy)
+                self.generate(ordered[start : start + size], tree, greedy)
             return [(turn, {"content": self.prompter.reply_text(turn.candidates[0])}) for turn in turns]
         if not all(turn.candidates for turn in turns):
             raise UsageError("The environment listed no actions to score. List some, or use --action-mode generate.")
-        for pack in self.packs([turn for turn in turns if (turn.context, turn.candidates) not in memo]):
-            policies, _, values = self(pack)
+        for pack in self.packs([turn for turn in turns if (turn.context, turn.candidates) not in tree.scores]):
+            policies, _, values = self(pack, tree)
             for turn, policy, value in zip(pack, policies, values.tolist(), strict=True):
-                memo[turn.context, turn.candidates] = policy, value
+                tree.scores[turn.context, turn.candidates] = policy, value
         answers = []
         for turn, episode in zip(turns, episodes, strict=True):
-            policy, turn.value = memo[turn.context, turn.candidates]
+            policy, turn.value = tree.scores[turn.context, turn.candidates]
             choice = int(self.sample(policy, greedy))
             turn.taken, turn.logprobs = slice(choice, choice + 1), policy[choice : choice + 1].cpu()
             answers.append((turn, {"content": episode.actions[choice], "actions": episode.actions}))
@@ -579,9 +607,9 @@ def collect(agent: Agent, pool: Pool, num_steps: int) -> list[list[Turn]]:
     """Play `num_steps` turns in every environment. Returns one trajectory each, which may span several episodes."""
     trajectories: list[list[Turn]] = [[] for _ in pool.episodes]
     unplayed: dict[Turn, Turn] = {}  # a next observation that nobody will answer -> the turn that led to it
-    memo: dict[Any, Any] = {}
+    tree = PrefixTree()
     for step in range(num_steps):
-        answers = agent.act(pool.episodes, memo)
+        answers = agent.act(pool.episodes, tree)
         stepped = pool.step([reply | {"logprob": turn.logprobs.sum().item()} for turn, reply in answers])
         for trajectory, (turn, _), episode in zip(trajectories, answers, stepped, strict=True):
             if trajectory and not trajectory[-1].done:
@@ -594,26 +622,19 @@ def collect(agent: Agent, pool: Pool, num_steps: int) -> list[list[Turn]]:
                 following = agent.prompter.turn(episode.messages, episode.actions if agent.scoring else [])
                 unplayed[Turn(following.context)] = turn
     for pack in agent.packs(list(unplayed)):
-        for following, value in zip(pack, agent(pack)[2].tolist(), strict=True):
+        for following, value in zip(pack, agent(pack, tree)[2].tolist(), strict=True):
             unplayed[following].next_value = value
     return trajectories
 
 
-def evaluate(agent: Agent, pool: Pool, args: Args, label: str) -> dict[str, float] | None:
-    if args.eval_episodes == 0:
+def evaluate(agent: Agent, pool: Pool, label: str) -> dict[str, float] | None:
+    count, greedy = agent.args.eval_episodes, agent.args.eval_greedy
+    if count == 0:
         return None
-    memo: dict[Any, Any] = {}
-    agent.rng.manual_seed(args.seed)
-    with tqdm(total=args.eval_episodes, desc=f"Evaluating {label}", unit=" episodes", leave=False, disable=None) as bar:
-        result = pool.evaluate(
-            lambda episodes: [reply for _, reply in agent.act(episodes, memo, args.eval_greedy)],
-            args.eval_episodes,
-            on_finish=bar.update,
-        )
-    print(
-        f"{label.capitalize()}: success {result['success_rate']:.2f}, mean return {result['mean_return']:.2f} "
-        f"on {args.eval_episodes} held-out episodes."
-    )
+    tree = PrefixTree()
+    agent.rng.manual_seed(agent.args.seed)
+    result = pool.evaluate(lambda episodes: [reply for _, reply in agent.act(episodes, tree, greedy)], count)
+    print(f"{label}: success {result['success_rate']:.2f}, return {result['mean_return']:.2f} on {count} new episodes.")
     return result
 
 
@@ -654,7 +675,8 @@ ENOUGH_ENTROPY = 2.3  # nats a turn, as of ten equal choices; paying for more wo
 
 def backward(agent: Agent, minibatch: list[Turn], ent_coef: float) -> dict[str, float]:
     """Accumulate one minibatch's PPO gradient, pack by pack, and return its statistics."""
-    args, stats = agent.args, defaultdict(list)
+    args = agent.args
+    stats: dict[str, list[float]] = defaultdict(list)
     for pack in agent.packs(minibatch):
         logprobs, entropies, values = agent(pack)
         # One entry for each decision: a turn when scoring, a token when generating.
@@ -678,9 +700,7 @@ def backward(agent: Agent, minibatch: list[Turn], ent_coef: float) -> dict[str, 
     return {name: float(np.max(series) if name == "log_ratio" else np.mean(series)) for name, series in stats.items()}
 
 
-def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, trajectories: list[list[Turn]], ent_coef: float
-) -> dict[str, float]:
+def update(agent: Agent, optimizer: Optimizer, trajectories: list[list[Turn]], ent_coef: float) -> dict[str, float]:
     args, turns = agent.args, [turn for trajectory in trajectories for turn in trajectory]
     if len(turns) < args.num_minibatches:
         raise UsageError(f"Nothing to train on: {len(turns)} turns cannot fill {args.num_minibatches} minibatches.")
@@ -725,11 +745,6 @@ FORMAT_VERSION = 1
 # An adapter is the same policy only under these settings, so they are saved with it.
 POLICY_SETTINGS = "model quantization action_mode length_normalize history_turns max_context_tokens max_new_tokens stop"
 FREE_ON_RESUME = "resume run_dir total_timesteps device micro_batch_tokens activation_checkpointing save_every track"
-LIBRARIES = "torch transformers peft bitsandbytes gymnasium minigrid"
-BAR: dict[str, Any] = {
-    "bar_format": "{l_bar}{bar}| {n}/{total} [{remaining} left, {rate_noinv_fmt}{postfix}]",
-    "unit": " turns",
-}
 
 
 @dataclass
@@ -741,16 +756,15 @@ class Progress:
     log_sizes: dict[str, int] = field(default_factory=dict)
 
 
-def save(run: RunFolder, agent: Agent, optimizer: torch.optim.Optimizer, pool: Pool, progress: Progress) -> None:
+def save(run: RunFolder, agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) -> None:
     """Write the checkpoint, one file that holds all a resume needs, and beside it a plain PEFT adapter."""
-    weights = {"adapter": agent.adapter, "critic": agent.critic.state_dict(), "reference": agent.reference}
     progress.log_sizes = run.log_sizes()
-    state = {"args": asdict(agent.args), "progress": asdict(progress), "pool": pool.state_dict(), **weights}
+    state = {"format_version": FORMAT_VERSION, "args": asdict(agent.args), "progress": asdict(progress)}
+    state |= {"adapter": agent.adapter, "critic": agent.critic.state_dict(), "reference": agent.reference}
+    state |= {"optimizer": optimizer.state_dict(), "pool": pool.state_dict()}
     settings = {name: getattr(agent.args, name) for name in [*POLICY_SETTINGS.split(), "env_id", "env_kwargs"]}
     with run.staging() as stage:
-        torch.save(
-            {"format_version": FORMAT_VERSION, "optimizer": optimizer.state_dict(), **state}, stage / "checkpoint.pt"
-        )
+        torch.save(state, stage / "checkpoint.pt")
         agent.model.save_pretrained(stage / "adapter", save_embedding_layers=False)
         agent.prompter.tokenizer.save_pretrained(stage / "adapter")  # with the prompt layout as its chat template
         save_file(agent.critic.state_dict(), stage / "adapter/critic.safetensors")
@@ -767,6 +781,19 @@ def read_checkpoint(folder: str) -> dict[str, Any]:
     if state.get("format_version") != FORMAT_VERSION:
         raise UsageError(f"{path} has format version {state.get('format_version')}. Upgrade cleanturn to open it.")
     return state
+
+
+def restore(folder: str, agent: Agent, optimizer: Optimizer, pool: Pool) -> Progress:
+    state = read_checkpoint(folder)
+    agent.model.load_state_dict(state["adapter"], strict=False)
+    agent.critic.load_state_dict(state["critic"])
+    agent.reference = {name: weight.to(agent.device) for name, weight in state["reference"].items()}
+    optimizer.load_state_dict(state["optimizer"])
+    pool.load_state_dict(state["pool"])
+    return Progress(**state["progress"])
+
+
+# ----------------------------------------------------- Settings -----------------------------------------------------
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
@@ -835,24 +862,12 @@ def resolve(args: Args, pool: Pool) -> Args:
     )
 
 
-def restore(folder: str, agent: Agent, optimizer: torch.optim.Optimizer, pool: Pool) -> Progress:
-    state = read_checkpoint(folder)
-    agent.model.load_state_dict(state["adapter"], strict=False)
-    agent.critic.load_state_dict(state["critic"])
-    agent.reference = {name: weight.to(agent.device) for name, weight in state["reference"].items()}
-    optimizer.load_state_dict(state["optimizer"])
-    pool.load_state_dict(state["pool"])
-    return Progress(**state["progress"])
-
-
 # ------------------------------------------------------ The run ------------------------------------------------------
 
 
-def iterate(
-    agent: Agent, optimizer: torch.optim.Optimizer, pool: Pool, args: Args, progress: Progress
-) -> tuple[list[Episode], dict[str, Any]]:
-    """One iteration of PPO: play, judge, update. Returns the episodes that ended, and the metrics."""
-    started, tokens_before = time.perf_counter(), agent.tokens_computed
+def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) -> tuple[dict[str, Any], list[Episode]]:
+    """One iteration of PPO: play, judge, update. Returns the metrics, and the episodes that ended."""
+    args, started, tokens_before = agent.args, time.perf_counter(), agent.tokens_computed
     agent.rng.manual_seed((args.seed * 1_000_003 + progress.iteration + 1) % 2**63)  # leaves no random state to save
     remaining = 1 - progress.global_step / args.total_timesteps if args.anneal else 1.0
     optimizer.param_groups[0]["lr"] = (args.learning_rate or 0.0) * min(1.0, 2 * remaining)
@@ -888,7 +903,7 @@ def iterate(
         metrics |= {"losses/reference_kl": kl, "charts/kl_coef": progress.kl_coef}
         if args.adaptive_kl:
             progress.kl_coef *= 1 + min(max(kl / args.adaptive_kl - 1, -0.2), 0.2)
-    return finished, metrics
+    return metrics, finished
 
 
 def train(args: Args, pool: Pool) -> dict[str, Any]:
@@ -906,38 +921,25 @@ def train(args: Args, pool: Pool) -> dict[str, Any]:
     agent = Agent(args)
     if not agent.shares and not agent.seq2seq:
         print("This architecture cannot keep the branches of a prefix tree apart, so sequences run as unshared rows.")
-    groups = [{"params": agent.adapter.values()}, {"params": agent.critic.parameters()}]
-    optimizer = torch.optim.Adam(groups, lr=args.critic_learning_rate, eps=1e-5, fused=True)
+    groups: list[dict[str, Any]] = [{"params": agent.adapter.values()}, {"params": agent.critic.parameters()}]
+    optimizer = Adam(groups, lr=args.critic_learning_rate, eps=1e-5, fused=True)
     if args.resume:
         progress = restore(args.resume, agent, optimizer, pool)
         run.rewind_logs(progress.log_sizes)
     else:
-        progress = Progress(args.kl_coef, evaluate(agent, pool, args, "before training" if iterations else "policy"))
+        progress = Progress(args.kl_coef, evaluate(agent, pool, "Before training" if iterations else "Evaluation"))
         save(run, agent, optimizer, pool, progress)
-    run.write_json("args.json", asdict(args) | {"versions": {name: version(name) for name in LIBRARIES.split()}})
+    run.write_args(asdict(args))
 
-    tracker = None
-    if args.track:
-        tracker = import_module("wandb").init(project="cleanturn", name=run.path.name, config=asdict(args))
-    writer = SummaryWriter(run.path, purge_step=progress.global_step + 1)
-    bar = tqdm(desc="Training", total=iterations * batch_size, initial=progress.global_step, **BAR)
-    with writer, bar, tracker or nullcontext():
+    with closing(Dashboard(run.path, progress.global_step, iterations * batch_size, asdict(args))) as dashboard:
         while progress.iteration < iterations:
-            finished, metrics = iterate(agent, optimizer, pool, args, progress)
-            run.append("episodes.jsonl", (episode.record() for episode in finished))
-            run.append("metrics.jsonl", [metrics])
-            known = {name: value for name, value in metrics.items() if value is not None}
-            for name in known.keys() - {"global_step"}:
-                writer.add_scalar(name, known[name], progress.global_step)
-            if tracker:
-                tracker.log(known, step=progress.global_step)
+            metrics, finished = iterate(agent, optimizer, pool, progress)
+            run.log(metrics, finished)
+            dashboard.show(metrics)
             if progress.iteration % args.save_every == 0 or progress.iteration == iterations:
                 save(run, agent, optimizer, pool, progress)
-            shown = "success {charts/success_rate:.2f}, return {charts/episodic_return:.2f}"
-            bar.set_postfix_str(shown.format(**known) if "charts/success_rate" in known else "first episodes", False)
-            bar.update(batch_size)
 
-    final_eval = evaluate(agent, pool, args, "after training") if progress.iteration else progress.initial_eval
+    final_eval = evaluate(agent, pool, "After training") if progress.iteration else progress.initial_eval
     summary = {"global_step": progress.global_step, "initial_eval": progress.initial_eval, "final_eval": final_eval}
     run.write_json("summary.json", summary)
     print(f"The adapter and the logs are in {run.path}.")

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from tqdm import tqdm
+
 from envs import contract
 from envs.episodes import Episode, Message, summarize
 from envs.loader import make
@@ -49,22 +51,21 @@ class Pool:
         self._finished = [[] for _ in self.envs]
         return finished, summarize(self._latest) if all(self._latest) else {}
 
-    def evaluate(
-        self, policy: Callable[[list[Episode]], list[Message]], count: int, on_finish: Callable[[], Any] = lambda: None
-    ) -> dict[str, float]:
+    def evaluate(self, policy: Callable[[list[Episode]], list[Message]], count: int) -> dict[str, float]:
         """Play a fixed set of episodes, which training never sees, to their ends. Training episodes start over."""
         episodes: list[Episode] = []
         playing: dict[int, Episode] = {}
-        while playing or len(episodes) < count:
-            for slot, env in enumerate(self.envs):
-                if slot not in playing and len(episodes) < count:
-                    playing[slot] = contract.start(env, FIRST_EVAL_SEED + len(episodes))
-                    episodes.append(playing[slot])
-            for slot, reply in zip(list(playing), policy(list(playing.values())), strict=True):
-                contract.advance(self.envs[slot], playing[slot], reply)
-                if playing[slot].done:
-                    del playing[slot]
-                    on_finish()
+        with tqdm(total=count, desc="Evaluating", unit=" episodes", leave=False, disable=None) as bar:
+            while playing or len(episodes) < count:
+                for slot, env in enumerate(self.envs):
+                    if slot not in playing and len(episodes) < count:
+                        playing[slot] = contract.start(env, FIRST_EVAL_SEED + len(episodes))
+                        episodes.append(playing[slot])
+                for slot, reply in zip(list(playing), policy(list(playing.values())), strict=True):
+                    contract.advance(self.envs[slot], playing[slot], reply)
+                    if playing[slot].done:
+                        del playing[slot]
+                        bar.update()
         self.episodes = [contract.start(env, old.seed) for env, old in zip(self.envs, self.episodes, strict=True)]
         return {"episodes": count, **summarize([episodes])}
 

@@ -1,16 +1,20 @@
 """The files of a run folder, written so that a crash leaves the old version or the new, never half of one."""
 
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from envs.episodes import Episode
 from envs.errors import UsageError
 
 LOGS = ("metrics.jsonl", "episodes.jsonl")
+LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "gymnasium", "minigrid")
 
 
 class RunFolder:
@@ -44,9 +48,14 @@ class RunFolder:
         with self.staging() as stage:
             (stage / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
-    def append(self, log: str, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.path / log).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+    def write_args(self, settings: dict[str, Any]) -> None:
+        self.write_json("args.json", settings | {"versions": {name: version(name) for name in LIBRARIES}})
+
+    def log(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
+        finite = {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
+        for log, rows in zip(LOGS, ([finite], [episode.record() for episode in episodes]), strict=True):
+            with (self.path / log).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
 
     def log_sizes(self) -> dict[str, int]:
         return {log: (self.path / log).stat().st_size if (self.path / log).exists() else 0 for log in LOGS}

@@ -97,7 +97,8 @@ def test_descriptions():
     assert "slip" in envs.make("FrozenLake-v1").instructions
     taxi = envs.make("Taxi-v4")
     assert taxi.describe(taxi.inner.encode(0, 1, 0, 3)) == (
-        "The taxi is at row 1, column 2. Walls: north, east. The passenger is 1 west. The destination is 4 south 2 east."
+        "The taxi is at row 1, column 2. Walls: north, east. "
+        "The passenger is 1 west. The destination is 4 south 2 east."
     )
 
 

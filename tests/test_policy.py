@@ -66,21 +66,25 @@ def gemma(model_dir):
 @given(
     st.lists(st.tuples(token_lists, st.lists(token_lists, min_size=1, max_size=3).map(tuple)), min_size=1, max_size=4)
 )
-def test_any_forest_equals_plain_passes(gemma, forest):
+def test_any_forest_equals_plain_passes_at_once_or_from_the_cache(gemma, forest):
     turns = [ppo.Turn(context, candidates) for context, candidates in forest]
     with torch.no_grad():
         logprobs, _, values = gemma(turns)
+        tree, gemma.args.micro_batch_tokens = ppo.PrefixTree(), 5  # small enough to overflow now and then
         for turn, own, value in zip(turns, logprobs, values, strict=True):
             expected = plain_policy(gemma, turn)
+            close((own, value), (expected[0], expected[2]))
+            (own,), _, (value,) = gemma([turn], tree)
             close((own, value), (expected[0], expected[2]))
 
 
 @given(st.lists(token_lists, min_size=1, max_size=8))
 def test_tree_has_one_node_for_each_distinct_prefix(sequences):
-    tokens, depths, paths = ppo.prefix_tree(sequences)
-    assert len(tokens) == len({sequence[: n + 1] for sequence in sequences for n in range(len(sequence))})
-    for sequence, path in zip(sequences, paths, strict=True):
-        assert [(depths[node], tokens[node]) for node in path] == list(enumerate(sequence))
+    tree = ppo.PrefixTree()
+    paths = [tree.add(sequence) for sequence in sequences]
+    node_of = {s[: n + 1]: path[n] for s, path in zip(sequences, paths, strict=True) for n in range(len(s))}
+    assert sorted(node_of.values()) == list(range(len(tree.nodes)))
+    assert paths == [[node_of[s[: n + 1]] for n in range(len(s))] for s in sequences]
 
 
 @given(st.lists(st.tuples(token_lists, st.lists(token_lists, max_size=3).map(tuple)), max_size=12), st.integers(1, 40))
@@ -91,7 +95,8 @@ def test_packs_hold_every_turn_once_within_the_budget(gemma, forest, budget):
     assert Counter(flatten(packs)) == Counter(turns)
 
     def size(pack):
-        return len(ppo.prefix_tree([t.context + a[:-1] for t in pack for a in t.candidates or [()]])[0])
+        sequences = [t.context + a[:-1] for t in pack for a in t.candidates or [()]]
+        return len({s[: n + 1] for s in sequences for n in range(len(s))})
 
     for pack in packs:  # only a turn that is too large by itself may stretch its pack
         assert size(pack) <= max(budget, *(len(t.context) + sum(map(len, t.candidates)) for t in pack))
@@ -99,17 +104,18 @@ def test_packs_hold_every_turn_once_within_the_budget(gemma, forest, budget):
 
 def test_an_episode_costs_its_longest_context_once(model_dir):
     agent, pool = make_agent(model_dir(), num_envs=1, env_id=SCRIPTED, env_kwargs='{"actions": ["red", "blue"]}')
+    agent.tokens_computed = 0
     turns = flatten(ppo.collect(agent, pool, 3))
-    before = agent.tokens_computed
+    assert agent.tokens_computed == len(turns[-1].context)
     agent(turns)
-    assert agent.tokens_computed - before == len(turns[-1].context)
+    assert agent.tokens_computed == 2 * len(turns[-1].context)
 
 
 def test_equal_contexts_are_answered_once(model_dir):
     agent, pool = make_agent(model_dir())
-    memo, before = {}, agent.tokens_computed
-    agent.act(pool.episodes, memo)
-    turn, _ = agent.act(pool.episodes, memo)[0]
+    tree, before = ppo.PrefixTree(), agent.tokens_computed
+    agent.act(pool.episodes, tree)
+    turn, _ = agent.act(pool.episodes, tree)[0]
     assert agent.tokens_computed - before == len(turn.context)
 
 
@@ -138,7 +144,7 @@ def test_length_normalisation(model_dir):
 def test_sample_frequencies_match_recorded_probabilities(model_dir, mode):
     agent, pool = make_agent(model_dir(), action_mode=mode, max_new_tokens=1, micro_batch_tokens=8192)
     count = 3000
-    turns = [turn for turn, _ in agent.act(pool.episodes[:1] * count, {})]
+    turns = [turn for turn, _ in agent.act(pool.episodes[:1] * count, ppo.PrefixTree())]
     if mode == "score":
         drawn, expected = [turn.taken.start for turn in turns], plain_policy(agent, turns[0])[0]
     else:
@@ -151,7 +157,7 @@ def test_sample_frequencies_match_recorded_probabilities(model_dir, mode):
 
 def test_greedy_generation_equals_transformers(model_dir):
     agent, pool = make_agent(model_dir("gpt2"), action_mode="generate", env_id=SCRIPTED, max_new_tokens=6)
-    for turn, _ in agent.act(pool.episodes, {}, greedy=True):
+    for turn, _ in agent.act(pool.episodes, ppo.PrefixTree(), greedy=True):
         expected = agent.model.generate(input_ids=torch.tensor([turn.context]), max_new_tokens=6, do_sample=False)
         assert turn.candidates[0] == tuple(expected[0, len(turn.context) :].tolist())
 
@@ -172,7 +178,7 @@ def test_replies_end_at_stop_strings_and_the_other_rows_go_on(model_dir, archite
     )
     if architecture == "t5":  # random T5 weights only repeat one token
         agent.model.get_output_embeddings().weight = torch.nn.Parameter(torch.randn(agent.config.vocab_size, 64))
-    answers = agent.act(pool.episodes, {})
+    answers = agent.act(pool.episodes, ppo.PrefixTree())
     assert len({len(turn.logprobs) for turn, _ in answers}) > 2
     for turn, reply in answers:
         assert not set(stops) & set(reply["content"])

@@ -19,6 +19,7 @@ import ppo_multiturn as ppo
 from envs import UsageError
 
 SMALL = "--num-envs 4 --num-steps 3 --num-minibatches 2 --total-timesteps 24 --eval-episodes 4 --device cpu"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METRICS = (
     "charts/episodic_return charts/success_rate charts/SPS losses/policy_loss losses/value_loss losses/entropy "
     "losses/approx_kl losses/clipfrac losses/explained_variance losses/initial_log_ratio"
@@ -116,10 +117,10 @@ def test_critic_warm_up_leaves_the_policy_alone(model_dir, tmp_path):
     assert policy_moved()
 
 
-@pytest.mark.parametrize(("mode", "gamma", "learns"), [("score", 0.9, True), ("score", 0.0, False)])
-def test_credit_reaches_an_action_three_turns_before_its_reward(model_dir, tmp_path, mode, gamma, learns):
+@pytest.mark.parametrize(("gamma", "learns"), [(0.9, True), (0.0, False)])
+def test_credit_reaches_an_action_three_turns_before_its_reward(model_dir, tmp_path, gamma, learns):
     settings = {"num_envs": 16, "num_steps": 4, "total_timesteps": 1920, "eval_episodes": 100, "save_every": 100}
-    args = make_args(model_dir(), env_id=f"{TOY}:DelayedReward", action_mode=mode, gamma=gamma, **settings)
+    args = make_args(model_dir(), env_id=f"{TOY}:DelayedReward", gamma=gamma, **settings)
     summary = ppo.main(replace(args, learning_rate=3e-3, run_dir=str(tmp_path)))
     assert summary["initial_eval"]["success_rate"] < 0.7
     assert (summary["final_eval"]["success_rate"] >= 0.9) == learns  # with gamma 0 the reward cannot travel back
@@ -179,8 +180,8 @@ def test_track_logs_to_wandb(model_dir, tmp_path):
     "flags",
     [
         '--env-kwargs {"max_steps":4}',
-        "--model HuggingFaceTB/SmolLM2-135M-Instruct --env-id GuessNumber-v0",
-        "--model HuggingFaceTB/SmolLM2-135M-Instruct --env-id GuessNumber-v0 --quantization none --action-mode generate",
+        f"--model {SMOL} --env-id GuessNumber-v0",
+        f"--model {SMOL} --env-id GuessNumber-v0 --quantization none --action-mode generate",
     ],
 )
 def test_real_models(tmp_path, flags):

@@ -90,7 +90,7 @@ def test_the_stop_token_is_trained_where_pad_equals_eos(model_dir):
     agent, pool = make_agent(model_dir(), action_mode="generate", max_new_tokens=1, micro_batch_tokens=8192)
     tokenizer = agent.prompter.tokenizer
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
-    answers = agent.act(pool.episodes[:1] * 3000, {})
+    answers = agent.act(pool.episodes[:1] * 3000, ppo.PrefixTree())
     turn, reply = next(answer for answer in answers if answer[0].candidates == ((tokenizer.eos_token_id,),))
     assert reply["content"] == "" and agent.prompter.has_ended(turn.candidates[0])
     turn.advantage, turn.target = 1.0, turn.value

@@ -27,10 +27,13 @@ def sgd(agent, rate=1.0):
     return torch.optim.SGD(trainable(agent), lr=rate)
 
 
-@pytest.mark.parametrize("micro_batch_tokens", [1, 90, 4096])
+@pytest.mark.parametrize(("micro_batch_tokens", "limit"), [(1, 12.0), (90, 12.0), (4096, 12.0), (4096, 0.0)])
 @pytest.mark.parametrize("mode", ["score", "generate"])
 @pytest.mark.parametrize("architecture", ["llama", "t5"])
-def test_gradient_is_textbook_ppo_at_any_micro_batch_size(model_dir, architecture, mode, micro_batch_tokens):
+def test_gradient_is_textbook_ppo_at_any_micro_batch_size(
+    model_dir, architecture, mode, micro_batch_tokens, limit, monkeypatch
+):
+    monkeypatch.setattr(ppo, "ENOUGH_ENTROPY", limit)
     agent, pool = make_agent(model_dir(architecture), action_mode=mode, env_id=SCRIPTED, num_envs=2)
     turns = flatten(rollout(agent, pool))
     for index, turn in enumerate(turns):
@@ -46,7 +49,7 @@ def test_gradient_is_textbook_ppo_at_any_micro_batch_size(model_dir, architectur
         logprobs, entropy, value = plain_policy(agent, turn)
         ratio = (logprobs[turn.taken] - turn.logprobs).exp()
         objective = torch.min(ratio * turn.advantage, ratio.clamp(0.8, 1.2) * turn.advantage).sum()
-        loss = -objective - 0.3 * entropy.sum() + agent.args.vf_coef * (value - turn.target) ** 2 / 2
+        loss = -objective - 0.3 * entropy.sum().clamp(max=limit) + agent.args.vf_coef * (value - turn.target) ** 2 / 2
         (loss / len(turns)).backward()
     expected = gradient(agent)
     assert (actual - expected).norm() < 1e-4 * expected.norm()

@@ -42,13 +42,14 @@ ARCHITECTURES = {  # name: (model type, config, chat template)
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.1}, None),
     "t5": ("t5", {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4}, None),
     "bart": ("bart", BART | {"d_model": 64, "init_std": 0.1}, None),
-    # A mask cannot make a tree of these: ALiBi twice, a convolution, and a recurrence.
+    # A mask cannot make a tree of these: ALiBi twice, a convolution, and two recurrences.
     "bloom": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1}, None),
     "mpt": ("mpt", {"d_model": 64, "n_layers": 2, "n_heads": 4, "initializer_range": 0.1}, None),
     "lfm2": ("lfm2", SMALL | {"layer_types": ["conv", "full_attention"]}, CHATML),
+    "griffin": ("recurrent_gemma", SMALL | {"num_hidden_layers": 3, "lru_width": 64}, CHATML),
     "mamba": ("mamba", {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4}, None),
 }
-UNSHARED = {"t5", "bart", "bloom", "mpt", "lfm2", "mamba"}
+UNSHARED = {"t5", "bart", "bloom", "mpt", "lfm2", "griffin", "mamba"}
 
 
 def tiny_tokenizer(template, seq2seq):

@@ -43,6 +43,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import NewGELUActivation
 
 from envs import Dashboard, Episode, Message, Pool, RunFolder, UsageError, parse_kwargs
 
@@ -331,6 +332,8 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     for module in model.modules():
         if type(module).__module__.startswith("bitsandbytes"):
             module.train()  # in eval mode these layers take CPU shortcuts that are inexact or bypass autograd
+        if isinstance(module, NewGELUActivation):
+            module.forward = nn.GELU(approximate="tanh").forward  # the same function in one kernel instead of eight
         if args.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
     return model

@@ -20,7 +20,7 @@ FLAGS: dict[Row, str] = {
     "default": "",
     "guess": f"{GUESS} --quantization none --total-timesteps 10000",
     "guess-nf4": f"{GUESS} --total-timesteps 10000",
-    "guess-generate": f"{GUESS} --quantization none --action-mode generate --total-timesteps 20000",
+    "guess-generate": f"{GUESS} --quantization none --action-mode generate --total-timesteps 10000",
 }
 
 

@@ -34,9 +34,9 @@ class GuessNumber(gym.Env[str, str]):
         if guess is None:
             hint = f"Say a number from {self.low} to {self.high}."
         elif guess < self.secret:
-            hint, self.at_least = "Too low.", max(self.at_least, guess + 1)
+            hint, self.at_least = f"{guess} is too low.", max(self.at_least, guess + 1)
         elif guess > self.secret:
-            hint, self.at_most = "Too high.", min(self.at_most, guess - 1)
+            hint, self.at_most = f"{guess} is too high.", min(self.at_most, guess - 1)
         else:
             hint = "Correct."
         won = guess == self.secret

@@ -57,7 +57,7 @@ def test_guess_number_hints_are_true_and_bisection_wins(low, span, seed):
     for guess in low, low + span:
         assert env.reset(seed=seed)[1]["actions"] == [str(number) for number in range(low, low + span + 1)]
         hint, reward, *_ = env.step(f"Thought: not 999. Action: I say {guess}.")
-        expected = "Too low." if guess < env.secret else "Too high." if guess > env.secret else "Correct."
+        expected = "Correct." if guess == env.secret else f"{guess} is too {'low' if guess < env.secret else 'high'}."
         assert (hint, reward) == (expected, guess == env.secret)
 
 

@@ -43,7 +43,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint
-from transformers.activations import NewGELUActivation
 
 from envs import Dashboard, Episode, Message, Pool, RunFolder, UsageError, parse_kwargs
 
@@ -332,7 +331,7 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     for module in model.modules():
         if type(module).__module__.startswith("bitsandbytes"):
             module.train()  # in eval mode these layers take CPU shortcuts that are inexact or bypass autograd
-        if isinstance(module, NewGELUActivation):
+        if type(module).__name__ == "NewGELUActivation":
             module.forward = nn.GELU(approximate="tanh").forward  # the same function in one kernel instead of eight
         if args.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
@@ -401,7 +400,7 @@ class Agent(nn.Module):
             decoder.forward = forward
         return logits.float().log_softmax(-1)
 
-    def decoder_inputs(self, contexts: Sequence[Tokens]) -> dict[str, Tensor]:
+    def decoder_inputs(self, contexts: Sequence[Tokens]) -> dict[str, Any]:
         """For an encoder-decoder model, each row's encoded context. Equal contexts are encoded once."""
         if not self.seq2seq:
             return {}
@@ -458,8 +457,9 @@ class Agent(nn.Module):
         tree = PrefixTree()
         try:
             inputs = self.tree_inputs(tree, sorted({*tree.add((1, 5, 5)), *tree.add((1, 9, 8))}))
-            changes = {}, {"ids": inputs["ids"] + (inputs["ids"] == 5)}, {"position_ids": 3 * inputs["position_ids"]}
-            plain, other_sibling, stretched = (self.trunk(**inputs | change)[0][0, -2:] for change in changes)
+            plain = self.trunk(**inputs)[0][0, -2:]  # the second branch
+            other_sibling = self.trunk(**inputs | {"ids": inputs["ids"] + (inputs["ids"] == 5)})[0][0, -2:]
+            stretched = self.trunk(**inputs | {"position_ids": 3 * inputs["position_ids"]})[0][0, -2:]
         except (KeyError, TypeError, ValueError, RuntimeError, IndexError):  # it takes no such mask or positions
             return False
         local = "local" in getattr(self.config, "attention_layers", ())  # GPT-Neo's window counts nodes, not positions

@@ -9,6 +9,7 @@ Where this departs from textbook PPO and from token-level RLHF, and why:
 - Where the environment lists actions the policy is a softmax over their scores, so no reply is ever invalid.
 - Contexts and actions run through the model as one prefix tree, so each distinct token is computed once.
 - The critic is a small head on the policy's trunk and the KL reference is a copy of the adapter: one model in memory.
+- The entropy bonus starts high and is annealed to zero: a pretrained policy is too sure of itself to explore.
 - Minibatches keep an episode's turns together, because they share their tokens.
 
 docs/ppo_multiturn.md explains every flag and metric.
@@ -270,14 +271,14 @@ class PrefixTree:
     on the work of earlier turns. An update makes it stale."""
 
     def __init__(self, keep: bool = True) -> None:
-        self.keep = keep
+        self.keep = keep  # keys and values; a tree that is used once needs none
         self.scores: dict[Any, tuple[Tensor, float]] = {}  # the policy and value of each turn that was scored
         self.clear()
 
     def clear(self) -> None:
         self.nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> node, numbered so that parents come first
         self.hidden: list[Tensor] = []  # (nodes, width) from each pass
-        self.layers: list[Tensor] = []  # keys and values, (2, heads, nodes, head width)
+        self.layers: list[Tensor] = []  # each layer's keys, then its values: (heads, nodes, head width)
 
     def add(self, sequence: Tokens) -> list[int]:
         """The sequence's path of nodes."""
@@ -287,9 +288,8 @@ class PrefixTree:
     def cache(self, rows: Tensor) -> Any:
         """A key-value cache whose rows hold the given nodes."""
         cache = transformers.DynamicCache()
-        for number, layer in enumerate(self.layers):
-            keys, values = layer[:, :, rows].transpose(1, 2)
-            cache.update(keys, values, number)
+        for number, (keys, values) in enumerate(zip(self.layers[::2], self.layers[1::2], strict=True)):
+            cache.update(keys[:, rows].transpose(0, 1), values[:, rows].transpose(0, 1), number)
         return cache
 
 
@@ -298,10 +298,8 @@ def loading(model: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot load {model}: {str(error).splitlines()[0]} Give --model the Hugging Face name or the folder of a "
-            "causal or encoder-decoder language model."
-        ) from error
+        advice = "Give --model the Hugging Face name or the folder of a causal or encoder-decoder language model."
+        raise UsageError(f"Cannot load {model}: {''.join(str(error).splitlines()[:1])} {advice}") from error
 
 
 def load_model(args: Args, config: Any, device: torch.device) -> Any:
@@ -447,8 +445,9 @@ class Agent(nn.Module):
             cache = tree.cache(torch.tensor([old], dtype=torch.long)) if tree.keep else None
             hidden, cache = self.trunk(cache=cache, use_cache=tree.keep, **self.tree_inputs(tree, nodes, len(old)))
             tree.hidden.append(hidden[0])
-            new = [torch.cat([x.keys, x.values])[:, :, len(old) :] for x in cache.layers] if tree.keep else []
-            tree.layers = [torch.cat(parts, 2) for parts in zip(tree.layers, new, strict=True)] if known else new
+            if tree.keep:
+                new = [part[0, :, len(old) :] for layer in cache.layers for part in (layer.keys, layer.values)]
+                tree.layers = [torch.cat(parts, 1) for parts in zip(tree.layers, new, strict=True)] if known else new
         return [paths[sequence] for sequence in sequences]
 
     @torch.no_grad()
@@ -672,7 +671,6 @@ def estimate_advantages(trajectory: list[Turn], gamma: float, gae_lambda: float)
 
 # ---------------------------------------------------- The update ----------------------------------------------------
 
-
 ENOUGH_ENTROPY = 2.3  # nats a turn, as of ten equal choices; paying for more would turn free text into noise
 
 
@@ -704,6 +702,7 @@ def backward(agent: Agent, minibatch: list[Turn], ent_coef: float) -> dict[str, 
 
 
 def update(agent: Agent, optimizer: Optimizer, trajectories: list[list[Turn]], ent_coef: float) -> dict[str, float]:
+    """Normalise the advantages, then take one optimiser step on each minibatch."""
     args, turns = agent.args, [turn for trajectory in trajectories for turn in trajectory]
     if len(turns) < args.num_minibatches:
         raise UsageError(f"Nothing to train on: {len(turns)} turns cannot fill {args.num_minibatches} minibatches.")
@@ -920,6 +919,7 @@ def train(args: Args, pool: Pool) -> dict[str, Any]:
             f"{iterations * batch_size:,} turns."
         )
     print(f"Loading {args.model} (quantization {args.quantization}) on {args.device} to play {args.env_id}.")
+    print(f"Logs, checkpoint and adapter go to {run.path}")
     torch.manual_seed(args.seed)
     agent = Agent(args)
     if not agent.shares and not agent.seq2seq:
@@ -945,7 +945,6 @@ def train(args: Args, pool: Pool) -> dict[str, Any]:
     final_eval = evaluate(agent, pool, "After training") if progress.iteration else progress.initial_eval
     summary = {"global_step": progress.global_step, "initial_eval": progress.initial_eval, "final_eval": final_eval}
     run.write_json("summary.json", summary)
-    print(f"The adapter and the logs are in {run.path}.")
     return summary
 
 
@@ -970,7 +969,7 @@ def cli() -> None:
     except UsageError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. Continue from the last checkpoint with --resume and the run's folder.")
+        sys.exit("Interrupted. --resume with the run's folder continues from its last checkpoint.")
 
 
 if __name__ == "__main__":

@@ -32,10 +32,15 @@ def make(env_id: str, **kwargs: Any) -> gym.Env[str, str]:
     source, _, name = env_id.rpartition(":")
     build = _class_in_file(source, name) if source.endswith(".py") else _registered(source, name)
     try:
-        return build(**kwargs)
+        env = build(**kwargs)
     except (TypeError, ValueError, KeyError, AssertionError) as error:
+        if not kwargs and "required" not in str(error):
+            raise  # a bug in the environment, whose author needs the traceback
         cause = str(error).split(" was raised from the environment creator")[0]
         raise UsageError(f"{env_id} cannot be built with {kwargs}: {cause}. Check --env-kwargs.") from error
+    if not isinstance(env, gym.Env):
+        raise UsageError(f"{env_id} is not an environment. Make it a subclass of gymnasium.Env.")
+    return env
 
 
 def parse_kwargs(text: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -188,3 +189,11 @@ def test_loader_forms(tmp_path, monkeypatch):
 @given(st.dictionaries(st.text(), st.integers() | st.text()))
 def test_kwargs_round_trip(kwargs):
     assert envs.parse_kwargs(json.dumps(kwargs)) == kwargs
+
+
+def test_the_example_in_the_docs_keeps_the_contract(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/environments.md").read_text(encoding="utf-8")
+    (tmp_path / "doors.py").write_text(page.split("```python")[1].split("```")[0])
+    pool = envs.Pool(f"{tmp_path}/doors.py:Doors", {}, 2, seed=0)
+    result = pool.evaluate(lambda episodes: [{"content": episode.messages[-1]["content"]} for episode in episodes], 9)
+    assert result["success_rate"] == 1

@@ -64,7 +64,7 @@ def test_run_folder(finished_run):
 
 
 def test_every_flag_and_metric_is_documented(finished_run):
-    page = (Path(ppo.__file__).parent / "docs/ppo_multiturn.md").read_text()
+    page = (Path(ppo.__file__).parent / "docs/ppo_multiturn.md").read_text(encoding="utf-8")
     flags = [f"--{name.replace('_', '-')}" for name in vars(ppo.Args())]
     assert [name for name in [*flags, *read_lines(finished_run / "metrics.jsonl")[0]] if f"`{name}" not in page] == []
 
@@ -197,6 +197,8 @@ def test_real_models(tmp_path, flags):
         ("--env-id nowhere:Nope-v0", "Cannot import nowhere"),
         ("--env-id missing.py:Game", "no file missing.py"),
         (f"--env-id {TOY}:Nope", "no class Nope"),
+        (f"--env-id {TOY}:Broken", "missing 1 required.*--env-kwargs"),
+        (f"--env-id {TOY}:NotGymnasium", "subclass of gymnasium.Env"),
         ("--env-id CartPole-v1", "observation is not a string"),
         ('--env-id GuessNumber-v0 --env-kwargs {"trys":3}', "trys.*--env-kwargs"),
         ('--env-id GuessNumber-v0 --env-kwargs {"tries":0}', "tries >= 1"),

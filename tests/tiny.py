@@ -32,6 +32,8 @@ SMALL = {
     "attention_dropout": 0.3,
 }
 GEMMA = {"sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 5.0}
+LATENT = {name: value for name, value in SMALL.items() if name != "head_dim"} | {"num_key_value_heads": 4}
+LATENT |= {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 BART = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 2), ("ffn_dim", 64))}
 ARCHITECTURES = {  # name: (model type, config, chat template)
     "llama": ("llama", SMALL, CHATML),
@@ -39,6 +41,7 @@ ARCHITECTURES = {  # name: (model type, config, chat template)
     "gemma": ("gemma2", SMALL | GEMMA, NO_SYSTEM),
     "mistral": ("mistral", SMALL | {"sliding_window": 6}, CHATML),
     "granite": ("granite", SMALL | {"logits_scaling": 3.0}, CHATML),
+    "deepseek": ("deepseek_v3", LATENT, CHATML),  # keys and values of different widths
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.1}, None),
     "t5": ("t5", {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4}, None),
     "bart": ("bart", BART | {"d_model": 64, "init_std": 0.1}, None),

@@ -65,6 +65,10 @@ class Broken(Scripted):
         }[self.fault]
 
 
+class NotGymnasium:
+    pass
+
+
 class Coin(gym.Env):
     """A win takes one turn and a loss takes twenty, so the first episodes to end are all wins. A quarter win."""
 
@@ -92,7 +96,3 @@ class DelayedReward(gym.Env):
         self.turn += 1
         over = self.turn == 4
         return f"wait {self.turn}", float(over and self.right), over, False, {"actions": ["red", "blue"]}
-
-
-if __name__ == "toy_envs":
-    gym.register("Scripted-v0", Scripted)

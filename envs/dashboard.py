@@ -23,7 +23,13 @@ class Dashboard:
         self.events.add_event(Event(step=step + 1, file_version="brain.Event:2"))
         self.events.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
         self.bar = tqdm(
-            desc="Training", total=total, initial=step, unit=" turns", bar_format=BAR_FORMAT, disable=step >= total
+            desc="Training",
+            total=total,
+            initial=step,
+            unit=" turns",
+            bar_format=BAR_FORMAT,
+            disable=step >= total,
+            nrows=24,  # tqdm would hide the bar in a terminal that reports no height
         )
 
     def show(self, metrics: dict[str, Any]) -> None:

@@ -17,7 +17,19 @@ def start(env: gym.Env[str, str], seed: int) -> Episode:
     messages = [{"role": "user", "content": _text(observation, "observation")}]
     if instructions := info.get("instructions"):
         messages.insert(0, {"role": "system", "content": _text(instructions, "instructions")})
-    return Episode(seed, messages, _actions(info))
+    return Episode(seed, messages, _actions(info), history_turns=preference(env, "history_turns"))
+
+
+def preference(env: gym.Env[str, str], name: str) -> int | None:
+    """A setting that the environment states as an attribute."""
+    value = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return None if value is None else int(value)
+
+
+def expert_action(env: gym.Env[str, str]) -> str:
+    if not env.has_wrapper_attr("expert_action"):
+        raise UsageError("This environment has no expert. Give it an expert_action method, or use --policy random.")
+    return _text(env.get_wrapper_attr("expert_action")(), "expert action")
 
 
 def advance(env: gym.Env[str, str], episode: Episode, reply: Message) -> None:

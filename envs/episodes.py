@@ -7,6 +7,7 @@ FORMAT_VERSION = 1
 
 # `role` and `content`; an assistant's message also has `reward` and may have `logprob`, `actions` and `invalid`.
 Message = dict[str, Any]
+Record = dict[str, Any]  # an episode as a line of a log holds it
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Episode:
     terminated: bool = False
     truncated: bool = False
     success: bool = False
+    history_turns: int | None = None  # what the environment asks for, so that a log alone gives a sensible run
 
     @property
     def done(self) -> bool:
@@ -32,7 +34,7 @@ class Episode:
     def reward(self) -> float:
         return float(sum(reply["reward"] for reply in self.replies))
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """One line of an episode log."""
         return {
             "format_version": FORMAT_VERSION,
@@ -41,6 +43,7 @@ class Episode:
             "success": self.success,
             "terminated": self.terminated,
             "truncated": self.truncated,
+            **({} if self.history_turns is None else {"history_turns": self.history_turns}),
             "messages": self.messages,
         }
 

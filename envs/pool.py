@@ -1,6 +1,5 @@
 """Play many environments side by side, for training and for evaluation."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +8,7 @@ from tqdm import tqdm
 
 from envs import contract
 from envs.episodes import Episode, Message, summarize
+from envs.errors import warn
 from envs.loader import make
 
 FIRST_EVAL_SEED = 1_000_000_000  # training seeds stay below it
@@ -26,9 +26,11 @@ class Pool:
 
     def preference(self, name: str, default: int) -> int:
         """A setting that the environment states as an attribute, such as `history_turns`."""
-        env = self.envs[0]
-        value = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-        return default if value is None else int(value)
+        value = contract.preference(self.envs[0], name)
+        return default if value is None else value
+
+    def expert_action(self, slot: int) -> str:
+        return contract.expert_action(self.envs[slot])
 
     def step(self, replies: list[Message]) -> list[Episode]:
         """Give each environment its reply. Returns the episodes stepped; new ones replace those that ended."""
@@ -51,7 +53,9 @@ class Pool:
         self._finished = [[] for _ in self.envs]
         return finished, summarize(self._latest) if all(self._latest) else {}
 
-    def evaluate(self, policy: Callable[[list[Episode]], list[Message]], count: int) -> dict[str, float]:
+    def evaluate(
+        self, policy: Callable[[list[Episode]], list[Message]], count: int, label: str = "Evaluation"
+    ) -> dict[str, float]:
         """Play a fixed set of episodes, which training never sees, to their ends. Training episodes start over."""
         episodes: list[Episode] = []
         playing: dict[int, Episode] = {}
@@ -67,7 +71,10 @@ class Pool:
                         del playing[slot]
                         bar.update()
         self.episodes = [contract.start(env, old.seed) for env, old in zip(self.envs, self.episodes, strict=True)]
-        return {"episodes": count, **summarize([episodes])}
+        result = {"episodes": count, **summarize([episodes])}
+        scores = "success {success_rate:.2f}, return {mean_return:.2f}".format(**result)
+        tqdm.write(f"{label}: {scores} on {count} new episodes.")
+        return result
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data for a checkpoint, to be taken after a report."""
@@ -85,7 +92,7 @@ class Pool:
         lost = [slot for slot, episode in enumerate(saved) if not self._replays(slot, episode)]
         self.episodes = [self._start(slot) if slot in lost else episode for slot, episode in enumerate(saved)]
         if lost:
-            print(f"warning: {len(lost)} episodes did not replay from their seeds and were reset.", file=sys.stderr)
+            warn(f"{len(lost)} episodes did not replay from their seeds and were reset.")
 
     def close(self) -> None:
         for env in self.envs:

@@ -1,0 +1,25 @@
+"""Run a command so that the terminal shows its own words: no library chatter, and no traceback for a user's error."""
+
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from envs.errors import UsageError
+
+
+@contextmanager
+def command(interrupted: str = "--resume with the run's folder continues from its last checkpoint.") -> Iterator[None]:
+    warnings.filterwarnings("ignore", module="torch|transformers|peft|bitsandbytes|gymnasium|huggingface_hub")
+    for library in "transformers", "bitsandbytes", "huggingface_hub":
+        logging.getLogger(library).setLevel(logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # logs hold text that some terminals cannot encode
+    try:
+        yield
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(f"Interrupted. {interrupted}")

@@ -16,36 +16,31 @@ docs/ppo_multiturn.md explains every flag and metric.
 """
 
 import bisect
-import json
-import logging
 import re
 import sys
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.util import find_spec
 from inspect import signature
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jinja2
 import numpy as np
 import peft
 import torch
 import transformers
-import tyro
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from envs import Dashboard, Episode, Message, Pool, RunFolder, UsageError, parse_kwargs
+from envs import Dashboard, Episode, Message, Pool, RunFolder, UsageError, command, parse_kwargs, settings
 
 
 @dataclass
@@ -97,8 +92,8 @@ class Args:
     """the adapter's learning rate; by default 1e-4, or 1e-3 for an encoder-decoder model"""
     critic_learning_rate: float = 1e-3
     """the value head's learning rate"""
-    critic_warmup: int = 0
-    """iterations at the start in which only the value head learns"""
+    critic_warmup: int | None = None
+    """first iterations, in which only the value head learns; by default 3 if --init-adapter has no critic, else 0"""
     gamma: float = 0.9
     """discount for each turn"""
     gae_lambda: float = 0.8
@@ -153,6 +148,7 @@ class Args:
 
 
 Tokens = tuple[int, ...]
+AnyTurn = TypeVar("AnyTurn", bound="Turn")
 
 
 @dataclass(eq=False)
@@ -215,12 +211,14 @@ class Prompter:
         return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt))
 
     def context(self, messages: list[Message], first_turn: int) -> Tokens:
-        """The instructions, the task (the first observation), and the conversation from `first_turn` on."""
+        """The instructions, the task (the first observation, and the first after any logged examples), and the
+        conversation from `first_turn` on."""
         system = [(m["role"], m["content"]) for m in messages if m["role"] == "system"]
         dialogue = [(m["role"], m["content"]) for m in messages if m["role"] != "system"]
         opening = [] if self.has_system_role else [content for _, content in system]
-        if first_turn > 0 and self.args.history_turns != 0:
-            opening.append(dialogue[0][1])
+        examples = len(list(takewhile(lambda m: "weight" in m, (m for m in messages if m["role"] == "assistant"))))
+        if self.args.history_turns != 0:
+            opening += [dialogue[2 * task][1] for task in sorted({0, examples}) if task < first_turn]
         (_, observation), *rest = dialogue[2 * first_turn :]
         head = system if self.has_system_role else []
         return self.encode(self.render([*head, ("user", "\n\n".join([*opening, observation])), *rest]))
@@ -302,6 +300,11 @@ def loading(model: str) -> Iterator[None]:
         raise UsageError(f"Cannot load {model}: {''.join(str(error).splitlines()[:1])} {advice}") from error
 
 
+def load_config(model: str) -> Any:
+    with loading(model):
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+
+
 def load_model(args: Args, config: Any, device: torch.device) -> Any:
     """The frozen, quantised model with a trainable adapter."""
     # Most CPUs are many times slower in bfloat16, and float16 would need loss scaling.
@@ -343,8 +346,8 @@ class Agent(nn.Module):
         super().__init__()
         self.args, self.device = args, torch.device(args.device)
         self.scoring = args.action_mode == "score"
+        config = load_config(args.model)
         with loading(args.model):
-            config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
             self.prompter = Prompter(args, config)
             self.model = load_model(args, config, self.device)
         self.config, self.seq2seq = config.get_text_config(decoder=True), config.is_encoder_decoder
@@ -520,9 +523,9 @@ class Agent(nn.Module):
         policies = [own.log_softmax(0) for own in scores.split([len(turn.candidates) for turn in pack])]
         return policies, [-(policy.exp() * policy).sum(0, keepdim=True) for policy in policies], values
 
-    def packs(self, turns: list[Turn]) -> Iterator[list[Turn]]:
+    def packs(self, turns: list[AnyTurn]) -> Iterator[list[AnyTurn]]:
         """Group turns into passes of at most --micro-batch-tokens, placing those that share the most together."""
-        pack: list[Turn] = []
+        pack: list[AnyTurn] = []
         nodes = rows = 0
         for turn in sorted(turns, key=lambda t: (0 if self.shares else len(t.context), t.context, t.candidates)):
             if pack and (turn.context, turn.candidates) == (pack[-1].context, pack[-1].candidates):
@@ -629,15 +632,13 @@ def collect(agent: Agent, pool: Pool, num_steps: int) -> list[list[Turn]]:
     return trajectories
 
 
-def evaluate(agent: Agent, pool: Pool, label: str) -> dict[str, float] | None:
+def evaluate(agent: Agent, pool: Pool | None, label: str) -> dict[str, float] | None:
     count, greedy = agent.args.eval_episodes, agent.args.eval_greedy
-    if count == 0:
+    if pool is None or count == 0:
         return None
     tree = PrefixTree()
     agent.rng.manual_seed(agent.args.seed)
-    result = pool.evaluate(lambda episodes: [reply for _, reply in agent.act(episodes, tree, greedy)], count)
-    print(f"{label}: success {result['success_rate']:.2f}, return {result['mean_return']:.2f} on {count} new episodes.")
-    return result
+    return pool.evaluate(lambda episodes: [reply for _, reply in agent.act(episodes, tree, greedy)], count, label)
 
 
 # ---------------------------------------------------- Advantages ----------------------------------------------------
@@ -743,11 +744,6 @@ def update(agent: Agent, optimizer: Optimizer, trajectories: list[list[Turn]], e
 
 # ------------------------------------------------ Saving and loading ------------------------------------------------
 
-FORMAT_VERSION = 1
-# An adapter is the same policy only under these settings, so they are saved with it.
-POLICY_SETTINGS = "model quantization action_mode length_normalize history_turns max_context_tokens max_new_tokens stop"
-FREE_ON_RESUME = "resume run_dir total_timesteps device micro_batch_tokens activation_checkpointing save_every track"
-
 
 @dataclass
 class Progress:
@@ -755,75 +751,44 @@ class Progress:
     initial_eval: dict[str, float] | None
     iteration: int = 0
     global_step: int = 0
-    log_sizes: dict[str, int] = field(default_factory=dict)
 
 
-def save(run: RunFolder, agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) -> None:
-    """Write the checkpoint, one file that holds all a resume needs, and beside it a plain PEFT adapter."""
-    progress.log_sizes = run.log_sizes()
-    state = {"format_version": FORMAT_VERSION, "args": asdict(agent.args), "progress": asdict(progress)}
+def build(args: Args, run: RunFolder) -> tuple[Agent, Optimizer, dict[str, Any]]:
+    """The agent and its optimiser, new or as the run's checkpoint has them, and the rest of that checkpoint."""
+    state = run.read_checkpoint(partial(torch.load, map_location="cpu", weights_only=True)) if args.resume else {}
+    print(f"Loading {args.model} (quantization {args.quantization}) on {args.device}. The run's folder is {run.path}")
+    torch.manual_seed(args.seed)
+    agent = Agent(args)
+    if not agent.shares and not agent.seq2seq:
+        print("This architecture cannot keep the branches of a prefix tree apart, so sequences run as unshared rows.")
+    groups: list[dict[str, Any]] = [{"params": agent.adapter.values()}, {"params": agent.critic.parameters()}]
+    optimizer = Adam(groups, lr=args.critic_learning_rate, eps=1e-5, fused=True)
+    if state:
+        agent.model.load_state_dict(state.pop("adapter"), strict=False)
+        agent.critic.load_state_dict(state.pop("critic"))
+        agent.reference = {name: weight.to(agent.device) for name, weight in state.pop("reference").items()}
+        optimizer.load_state_dict(state.pop("optimizer"))
+        run.rewind_logs(state["log_sizes"])
+    return agent, optimizer, state
+
+
+def save(run: RunFolder, agent: Agent, optimizer: Optimizer, **state: Any) -> None:
+    """Write the checkpoint, and beside it a plain PEFT adapter."""
     state |= {"adapter": agent.adapter, "critic": agent.critic.state_dict(), "reference": agent.reference}
-    state |= {"optimizer": optimizer.state_dict(), "pool": pool.state_dict()}
-    settings = {name: getattr(agent.args, name) for name in [*POLICY_SETTINGS.split(), "env_id", "env_kwargs"]}
-    with run.staging() as stage:
-        torch.save(state, stage / "checkpoint.pt")
+    with run.saving(vars(agent.args), state) as stage:
+        torch.save(state | {"optimizer": optimizer.state_dict()}, stage / "checkpoint.pt")
         agent.model.save_pretrained(stage / "adapter", save_embedding_layers=False)
         agent.prompter.tokenizer.save_pretrained(stage / "adapter")  # with the prompt layout as its chat template
-        save_file(agent.critic.state_dict(), stage / "adapter/critic.safetensors")
-        (stage / "adapter/policy.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "args": settings}))
-
-
-def read_checkpoint(folder: str) -> dict[str, Any]:
-    path = Path(folder, "checkpoint.pt")
-    try:
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged file can raise almost anything
-        cause = "is damaged" if path.exists() else "does not exist"
-        raise UsageError(f"{path} {cause}. Give --resume the folder of an earlier run.") from error
-    if state.get("format_version") != FORMAT_VERSION:
-        raise UsageError(f"{path} has format version {state.get('format_version')}. Upgrade cleanturn to open it.")
-    return state
-
-
-def restore(folder: str, agent: Agent, optimizer: Optimizer, pool: Pool) -> Progress:
-    state = read_checkpoint(folder)
-    agent.model.load_state_dict(state["adapter"], strict=False)
-    agent.critic.load_state_dict(state["critic"])
-    agent.reference = {name: weight.to(agent.device) for name, weight in state["reference"].items()}
-    optimizer.load_state_dict(state["optimizer"])
-    pool.load_state_dict(state["pool"])
-    return Progress(**state["progress"])
+        if state["critic"]["3.weight"].any():  # its output layer is zero until it has seen a reward
+            save_file(state["critic"], stage / "adapter/critic.safetensors")
 
 
 # ----------------------------------------------------- Settings -----------------------------------------------------
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Read the flags. A resumed run's settings, or those saved with an adapter, stand in for the defaults."""
-    args = tyro.cli(Args, args=argv)
-    if args.resume:
-        saved = read_checkpoint(args.resume)["args"]
-    elif args.init_adapter and (policy_file := Path(args.init_adapter, "policy.json")).exists():
-        saved = json.loads(policy_file.read_bytes())["args"]
-        if ":" in saved["env_id"] and args.env_id == Args.env_id:  # a downloaded adapter must not pick code to run
-            raise UsageError(f"This adapter's environment is custom code. Name it with --env-id {saved['env_id']}.")
-        if args.env_id not in (Args.env_id, saved["env_id"]):
-            del saved["env_kwargs"]
-    else:
-        return args
-    return tyro.cli(Args, args=argv, default=Args(**saved | {"stop": tuple(saved["stop"])}))
-
-
 def check(args: Args) -> None:
     """Refuse bad settings before the model loads."""
-    counts = "num_envs num_steps num_minibatches update_epochs save_every lora_rank"
-    at_least_one = f"{counts} micro_batch_tokens max_context_tokens max_new_tokens".split()
-    for name, value in asdict(args).items():
-        low = 1 if name in at_least_one else -1 if name == "history_turns" else 0
-        high = 1 if name in ("gamma", "gae_lambda") else sys.maxsize
-        if isinstance(value, int | float) and not low <= value <= high:
-            allowed = f"between {low} and 1" if high == 1 else f"finite and at least {low}"
-            raise UsageError(f"--{name.replace('_', '-')} is {value}. It must be {allowed}.")
+    settings.check(vars(args), torch.cuda.device_count())
     batch = f"--num-envs x --num-steps is {args.num_envs * args.num_steps} turns an iteration"
     if args.num_minibatches > args.num_envs * args.num_steps:
         raise UsageError(f"{batch}, too few for {args.num_minibatches} minibatches. Lower --num-minibatches.")
@@ -831,36 +796,32 @@ def check(args: Args) -> None:
         raise UsageError(f"{batch}, more than the whole run. Lower one of them, or raise --total-timesteps.")
     if args.adaptive_kl is not None and not (args.adaptive_kl and args.kl_coef):
         raise UsageError("--adaptive-kl adapts a penalty towards a target. Set both it and --kl-coef above 0.")
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device):
-        raise UsageError(f"Unknown device {args.device}. Use --device auto, cpu, cuda or cuda:N.")
-    if args.device.startswith("cuda") and int(args.device[5:] or 0) >= torch.cuda.device_count():
-        raise UsageError(f"PyTorch sees no CUDA device {args.device}. Install a CUDA build, or use --device cpu.")
-    if args.adapter_dir and not (args.adapter_dir / "adapter_config.json").exists():
-        raise UsageError(f"{args.adapter_dir} holds no adapter. Give --init-adapter a run's adapter/ folder.")
-    if args.track and not find_spec("wandb"):
-        raise UsageError("--track needs Weights & Biases. Run: pip install wandb")
+
+
+def resolve_machine(args: Args, causal_rate: float) -> Args:
+    """Settle every setting that was left to the model or the machine."""
+    rate = 1e-3 if load_config(args.model).is_encoder_decoder else causal_rate
+    rate = rate if args.learning_rate is None else args.learning_rate
+    device = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    return replace(args, learning_rate=rate, device=device, **settings.normalize(vars(args)))
 
 
 def resolve(args: Args, pool: Pool) -> Args:
-    """Settle every setting that was left to the machine or the environment."""
-    mode = args.action_mode
+    """Settle every setting that was left to the environment or the adapter."""
+    mode, warmup = args.action_mode, args.critic_warmup
     if mode == "auto":
         listed = len(pool.episodes[0].actions)
         mode = "score" if listed else "generate"
-        print(f"The environment lists {listed or 'no'} actions, so the policy will {mode} its replies.")
-    with loading(args.model):
-        seq2seq = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False).is_encoder_decoder
-    name = re.sub(r"[^\w.-]", "_", args.env_id.split(":")[-1])
+        print(f"{args.env_id} lists {listed or 'no'} actions, so the policy will {mode} its replies.")
+    if warmup is None and args.init_adapter and not Path(args.init_adapter, "critic.safetensors").exists():
+        warmup = 3  # a new critic's advantages are noise, which would undo what the adapter knows
+        print(f"The adapter has no critic, so the first {warmup} iterations are a warm-up that trains only a critic.")
     return replace(
-        args,
+        resolve_machine(args, causal_rate=1e-4),
         action_mode=mode,
-        learning_rate=(1e-3 if seq2seq else 1e-4) if args.learning_rate is None else args.learning_rate,
-        model=str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
+        critic_warmup=warmup or 0,
         history_turns=pool.preference("history_turns", -1) if args.history_turns is None else args.history_turns,
         max_new_tokens=args.max_new_tokens or pool.preference("max_new_tokens", 64),
-        stop=tuple(stop.replace("\\n", "\n") for stop in args.stop if stop),
-        device=args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu",
-        run_dir=args.resume or args.run_dir or f"runs/{name}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}",
     )
 
 
@@ -875,7 +836,7 @@ def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) 
     optimizer.param_groups[0]["lr"] = (args.learning_rate or 0.0) * min(1.0, 2 * remaining)
     ent_coef = args.ent_coef * remaining
     for weight in agent.adapter.values():
-        weight.requires_grad_(progress.iteration >= args.critic_warmup)
+        weight.requires_grad_(progress.iteration >= (args.critic_warmup or 0))
 
     trajectories = collect(agent, pool, args.num_steps)
     turns = [turn for trajectory in trajectories for turn in trajectory]
@@ -918,29 +879,21 @@ def train(args: Args, pool: Pool) -> dict[str, Any]:
             f"{args.num_minibatches} minibatches for {args.update_epochs} epoch(s); {iterations} iterations make "
             f"{iterations * batch_size:,} turns."
         )
-    print(f"Loading {args.model} (quantization {args.quantization}) on {args.device} to play {args.env_id}.")
-    print(f"Logs, checkpoint and adapter go to {run.path}")
-    torch.manual_seed(args.seed)
-    agent = Agent(args)
-    if not agent.shares and not agent.seq2seq:
-        print("This architecture cannot keep the branches of a prefix tree apart, so sequences run as unshared rows.")
-    groups: list[dict[str, Any]] = [{"params": agent.adapter.values()}, {"params": agent.critic.parameters()}]
-    optimizer = Adam(groups, lr=args.critic_learning_rate, eps=1e-5, fused=True)
-    if args.resume:
-        progress = restore(args.resume, agent, optimizer, pool)
-        run.rewind_logs(progress.log_sizes)
+    agent, optimizer, state = build(args, run)
+    if state:
+        progress = Progress(**state["progress"])
+        pool.load_state_dict(state["pool"])
     else:
         progress = Progress(args.kl_coef, evaluate(agent, pool, "Before training" if iterations else "Evaluation"))
-        save(run, agent, optimizer, pool, progress)
-    run.write_args(asdict(args))
+    save(run, agent, optimizer, progress=vars(progress), pool=pool.state_dict())
 
-    with closing(Dashboard(run.path, progress.global_step, iterations * batch_size, asdict(args))) as dashboard:
+    with closing(Dashboard(run.path, progress.global_step, iterations * batch_size, vars(args))) as dashboard:
         while progress.iteration < iterations:
             metrics, finished = iterate(agent, optimizer, pool, progress)
             run.log(metrics, finished)
             dashboard.show(metrics)
             if progress.iteration % args.save_every == 0 or progress.iteration == iterations:
-                save(run, agent, optimizer, pool, progress)
+                save(run, agent, optimizer, progress=vars(progress), pool=pool.state_dict())
 
     final_eval = evaluate(agent, pool, "After training") if progress.iteration else progress.initial_eval
     summary = {"global_step": progress.global_step, "initial_eval": progress.initial_eval, "final_eval": final_eval}
@@ -953,23 +906,14 @@ def main(args: Args) -> dict[str, Any]:
     check(args)
     with closing(Pool(args.env_id, parse_kwargs(args.env_kwargs), args.num_envs, args.seed)) as pool:
         args = resolve(args, pool)
-        for name, saved in read_checkpoint(args.resume)["args"].items() if args.resume else ():
-            if name not in FREE_ON_RESUME.split() and getattr(args, name) != saved:
-                raise UsageError(f"This run has --{name.replace('_', '-')} {saved}. Resume it without that flag.")
+        settings.check_resume(vars(args))
         return train(args, pool)
 
 
 def cli() -> None:
-    warnings.filterwarnings("ignore", module="torch|transformers|peft|bitsandbytes|gymnasium|huggingface_hub")
-    for library in "transformers", "bitsandbytes", "huggingface_hub":
-        logging.getLogger(library).setLevel(logging.ERROR)
     transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    try:
-        main(parse_args())
-    except UsageError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. --resume with the run's folder continues from its last checkpoint.")
+    with command():
+        main(settings.parse(Args))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ BAR_FORMAT = "{l_bar}{bar}| {n}/{total} [{remaining} left, {rate_noinv_fmt}{post
 
 class Dashboard:
     def __init__(self, folder: Path, step: int, total: int, settings: dict[str, Any]) -> None:
-        self.wandb = None
+        self.wandb, self.stamped = None, (step, time.perf_counter())
         if settings["track"]:
             self.wandb = import_module("wandb").init(project="cleanturn", name=folder.name, config=settings)
         self.events = EventFileWriter(str(folder), flush_secs=5)
@@ -32,6 +32,17 @@ class Dashboard:
             nrows=24,  # tqdm would hide the bar in a terminal that reports no height
         )
 
+    def advance(self, label: str, turns: int) -> None:
+        """Move the bar between two rows of metrics."""
+        self.bar.set_description(label, refresh=False)
+        self.bar.update(turns)
+
+    def stamp(self, step: int) -> dict[str, Any]:
+        """The metrics of a pass over logged turns that ends now: its speed, and no episodes played."""
+        (last_step, last_time), self.stamped = self.stamped, (step, time.perf_counter())
+        speed = (step - last_step) / (self.stamped[1] - last_time)
+        return {"global_step": step, "charts/SPS": speed, "charts/success_rate": None, "charts/episodic_return": None}
+
     def show(self, metrics: dict[str, Any]) -> None:
         step = metrics["global_step"]
         known = {name: value for name, value in metrics.items() if value is not None and name != "global_step"}
@@ -40,7 +51,12 @@ class Dashboard:
         if self.wandb:
             self.wandb.log(known, step=step)
         status = "success not known yet"
-        if "charts/success_rate" in known:
+        if "losses/bc_loss" in known:
+            status = f"loss {known['losses/bc_loss']:.2f}"
+        elif "charts/effective_turns" in known:
+            gain = f", held-out gain {known['heldout/gain']:+.3f}" if "heldout/gain" in known else ""
+            status = f"{known['charts/effective_turns']:.0f} effective turns{gain}"
+        elif "charts/success_rate" in known:
             status = f"success {known['charts/success_rate']:.2f}, return {known['charts/episodic_return']:.2f}"
         self.bar.set_postfix_str(status, refresh=False)
         self.bar.update(step - self.bar.n)

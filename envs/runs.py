@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +12,10 @@ from typing import Any
 
 from envs.episodes import Episode
 from envs.errors import UsageError
+from envs.logs import Log
+from envs.settings import SAVED_WITH_ADAPTER
 
+CHECKPOINT_VERSION = 1
 LOGS = ("metrics.jsonl", "episodes.jsonl")
 LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "gymnasium", "minigrid")
 
@@ -46,10 +49,32 @@ class RunFolder:
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         with self.staging() as stage:
-            (stage / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            _write_json(stage / name, content)
 
-    def write_args(self, settings: dict[str, Any]) -> None:
-        self.write_json("args.json", settings | {"versions": {name: version(name) for name in LIBRARIES}})
+    def write_episodes(self, log: Log) -> None:
+        with (self.path / "episodes.jsonl").open("wb") as file:
+            file.writelines(log.lines)
+
+    def read_checkpoint(self, load: Callable[[Path], Any]) -> dict[str, Any]:
+        path = self.path / "checkpoint.pt"
+        try:
+            state = dict(load(path))
+        except Exception as error:  # a damaged file can raise almost anything
+            raise UsageError(f"{path} is damaged. Start from --init-adapter {self.path}/adapter instead.") from error
+        if state.get("format_version") != CHECKPOINT_VERSION:
+            raise UsageError(f"{path} has format version {state.get('format_version')}. Upgrade cleanturn to open it.")
+        return state
+
+    @contextmanager
+    def saving(self, settings: dict[str, Any], state: dict[str, Any]) -> Iterator[Path]:
+        """A staging folder for a checkpoint and an adapter, which already has the settings of both."""
+        state |= {"format_version": CHECKPOINT_VERSION, "log_sizes": self.log_sizes()}
+        policy = {"format_version": CHECKPOINT_VERSION, "args": {name: settings[name] for name in SAVED_WITH_ADAPTER}}
+        with self.staging() as stage:
+            (stage / "adapter").mkdir()
+            _write_json(stage / "adapter/policy.json", policy)
+            _write_json(stage / "args.json", settings | {"versions": {name: version(name) for name in LIBRARIES}})
+            yield stage
 
     def log(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
@@ -65,3 +90,7 @@ class RunFolder:
         for log, size in self.log_sizes().items():
             if size > sizes[log]:
                 os.truncate(self.path / log, sizes[log])
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import TOY, make_agent, make_args, read_lines
 
 import ppo_multiturn as ppo
-from envs import UsageError
+from envs import UsageError, settings
 
 SMALL = "--num-envs 4 --num-steps 3 --num-minibatches 2 --total-timesteps 24 --eval-episodes 4 --device cpu"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,7 @@ def run_script(*flags, script=ppo.__file__, **options):
 
 
 def run_flags(*flags):
-    return ppo.main(ppo.parse_args([str(flag) for flag in flags]))
+    return ppo.main(settings.parse(ppo.Args, [str(flag) for flag in flags]))
 
 
 def checkpoint(run):
@@ -94,7 +94,7 @@ def test_evaluating_an_adapter_needs_no_other_flag(finished_run, tmp_path):
 def test_an_adapter_never_picks_code_to_run(model_dir, tmp_path):
     ppo.main(make_args(model_dir(), env_id=f"{TOY}:Scripted", run_dir=str(tmp_path), total_timesteps=0))
     with pytest.raises(UsageError, match="--env-id"):
-        ppo.parse_args(["--init-adapter", str(tmp_path / "adapter")])
+        settings.parse(ppo.Args, ["--init-adapter", str(tmp_path / "adapter")])
 
 
 def test_kl_starts_at_zero_from_an_adapter_and_its_penalty_adapts(finished_run, tmp_path):
@@ -115,6 +115,19 @@ def test_critic_warm_up_leaves_the_policy_alone(model_dir, tmp_path):
     assert not policy_moved() and checkpoint(tmp_path)["critic"]["3.weight"].any()
     ppo.main(replace(args, resume=str(tmp_path), total_timesteps=36))
     assert policy_moved()
+
+
+def test_an_adapter_without_a_critic_gets_a_warm_up(finished_run, tmp_path, capsys):
+    adapter = shutil.copytree(finished_run / "adapter", tmp_path / "adapter")
+    flags = [*SMALL.split(), "--init-adapter", adapter, "--learning-rate", 0.01]
+    run_flags(*flags, "--run-dir", tmp_path / "with")
+    assert "warm-up" not in capsys.readouterr().out
+    (adapter / "critic.safetensors").unlink()
+    run_flags(*flags, "--run-dir", tmp_path / "without")
+    assert "warm-up" in capsys.readouterr().out
+    start, moved, held = (checkpoint(run)["adapter"] for run in (finished_run, tmp_path / "with", tmp_path / "without"))
+    assert all(torch.equal(held[name], start[name]) and not torch.equal(moved[name], start[name]) for name in start)
+    assert (tmp_path / "without/adapter/critic.safetensors").exists()
 
 
 @pytest.mark.parametrize(("gamma", "learns"), [(0.9, True), (0.0, False)])

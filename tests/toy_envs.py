@@ -96,3 +96,25 @@ class DelayedReward(gym.Env):
         self.turn += 1
         over = self.turn == 4
         return f"wait {self.turn}", float(over and self.right), over, False, {"actions": ["red", "blue"]}
+
+
+class Gamble(gym.Env):
+    """ "red" pays 1 three times in ten. "blue" leads on to a choice where "wait" pays 0.7 and the others nothing.
+
+    Random play does better with "red", and its best episodes all took it. The best policy takes "blue".
+    """
+
+    history_turns = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.second = False
+        return "go", {"actions": ["red", "blue"]}
+
+    def step(self, action):
+        if self.second:
+            return "over", 0.7 * (action == "wait"), True, False, {}
+        if action == "red":
+            return "over", float(self.np_random.random() < 0.3), True, False, {}
+        self.second = True
+        return "north", 0.0, False, False, {"actions": ["red", "blue", "wait"]}

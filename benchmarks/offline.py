@@ -1,0 +1,82 @@
+"""Rerun the results of docs/ppo_offline.md. Finished runs are kept and unfinished ones resume.
+
+python benchmarks/offline.py --rows babyai guess --seeds 1 2 3
+"""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any, Literal
+
+import tyro
+
+from envs import Pool
+from envs.recording import play
+
+SCRIPT = Path(__file__).parents[1] / "ppo_offline.py"
+BABYAI, GUESS = "BabyAI-GoToRedBallNoDists-v0", "GuessNumber-v0"
+SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --quantization none"
+METHODS = {"ppo": "", "filtered": "--min-return 0.001 --ppo-rounds 0"}  # in these games only a win pays
+
+
+@dataclass
+class Setting:
+    env_id: str
+    turns: int
+    flags: str = ""
+    random_share: float = 1.0
+    bare: bool = False  # without `logprob` and `actions`, as outside logs come
+
+
+Row = Literal["babyai", "guess", "guess-bare", "babyai-expert"]
+ROWS: dict[Row, Setting] = {
+    "babyai": Setting(BABYAI, 20_000),
+    "guess": Setting(GUESS, 5000, SMOL),
+    "guess-bare": Setting(GUESS, 5000, SMOL, bare=True),
+    "babyai-expert": Setting(BABYAI, 5000, random_share=0.3),
+}
+
+
+def write_log(setting: Setting, seed: int, path: Path) -> None:
+    turns = 0
+    with closing(Pool(setting.env_id, {}, 1, seed)) as pool, path.open("w", encoding="utf-8") as file:
+        for episode in play(pool, "expert", setting.random_share, seed):
+            for reply in episode.replies if setting.bare else ():
+                del reply["logprob"], reply["actions"]
+            file.write(json.dumps(episode.record()) + "\n")
+            if (turns := turns + len(episode.replies)) >= setting.turns:
+                return
+
+
+def train(row: Row, method: str, seed: int, out: Path) -> Any:
+    folder, log, setting = out / f"{row}-{method}-{seed}", out / f"{row}-{method}-{seed}.jsonl", ROWS[row]
+    if not (folder / "summary.json").exists():
+        flags = ["--resume", str(folder)]
+        if not (folder / "checkpoint.pt").exists():
+            write_log(setting, seed, log)
+            flags = f"--env-id {setting.env_id} --eval-episodes 500 --seed {seed} {setting.flags}".split()
+            flags += [*METHODS[method].split(), "--data", str(log), "--run-dir", str(folder)]
+        subprocess.run([sys.executable, SCRIPT, *flags], check=True)
+    return json.loads((folder / "summary.json").read_text())
+
+
+def main(rows: tuple[Row, ...] = ("babyai",), seeds: tuple[int, ...] = (1, 2, 3), out: Path = Path("runs")) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    table = ["| row | figure | log | cloning | filtered cloning | offline PPO | round kept |", "| --- " * 7 + "|"]
+    for row in rows:
+        runs = [[train(row, method, seed, out) for method in METHODS] for seed in seeds]
+        results = [(ppo["data"], ppo["bc_eval"], filtered["final_eval"], ppo["final_eval"]) for ppo, filtered in runs]
+        for figure in "success_rate", "mean_return":
+            columns = [[result[figure] for result in column] for column in zip(*results, strict=True)]
+            cells = [f"{mean(column):.3f} ({', '.join(f'{value:.3f}' for value in column)})" for column in columns]
+            kept = ", ".join(str(ppo["kept_round"]) for ppo, _ in runs)
+            table.append(f"| {' | '.join([row, figure, *cells, kept])} |")
+    print("\n".join(table))
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,69 @@
+"""What the offline script's flags make of a log, and what the log settles of its flags."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from envs.errors import UsageError, warn
+from envs.loader import parse_kwargs
+from envs.logs import Log, read_log
+from envs.pool import Pool
+from envs.recording import random_log
+from envs.shapes import Shape
+
+DEMO_ENV, DEMO_TURNS = "BabyAI-GoToRedBallNoDists-v0", 5000  # the log of a run that is given none
+
+
+def open_log(args: Any) -> Log:
+    if args.resume:  # a run keeps its episodes, whatever has become of --data
+        log = read_log([Path(args.resume, "episodes.jsonl")], need_rewards=args.ppo_rounds > 0)
+    elif args.data:
+        shape = Shape(args.messages_key, args.reward_key, args.skip_turns)
+        log = read_log(args.data, shape, args.ppo_rounds > 0, args.min_return)
+    else:
+        log = random_log(args.env_id, parse_kwargs(args.env_kwargs), DEMO_TURNS, args.seed, args.min_return)
+    print(log)
+    return log
+
+
+def settle(args: Any, log: Log, pool: Pool | None, lengths: list[int]) -> dict[str, Any]:
+    """The settings that were left to the log or, failing that, the environment. `lengths` are those of its replies."""
+    prefers: Callable[[str, int], int] = pool.preference if pool else lambda _, default: default
+    mode, rounds = _action_mode(args.action_mode, log), args.ppo_rounds
+    if rounds and len(set(returns := log.returns())) == 1:
+        warn(f"Every return is equal ({returns[0]:g}), so PPO has nothing to compare. This run only clones.")
+        rounds = 0
+    epochs = args.bc_epochs if args.bc_epochs >= 0 else 1 if rounds else 3
+    if not rounds and not epochs:
+        raise UsageError("Nothing to train: there is no round of PPO and --bc-epochs is 0.")
+    if rounds:
+        logged = sum("logprob" in reply for reply in log.replies()) if mode == "score" else 0
+        share = "" if logged == len(lengths) else f" in {logged:,} turns, and the frozen clone in the rest"
+        print(
+            f"The behaviour policy is {f'given by the logged probabilities{share}' if logged else 'the frozen clone'}."
+        )
+    cap = args.max_new_tokens or max(*lengths, prefers("max_new_tokens", 64))
+    if mode == "generate" and (cut := sum(length > cap for length in lengths)):
+        warn(f"{cut:,} replies are longer than --max-new-tokens. Only their start is trained on.")
+    windows = (args.history_turns, log.history_turns(), prefers("history_turns", -1))
+    window = next(window for window in windows if window is not None)
+    return {
+        "action_mode": mode,
+        "bc_epochs": epochs,
+        "ppo_rounds": rounds,
+        "max_new_tokens": cap,
+        "history_turns": window,
+    }
+
+
+def _action_mode(asked: str, log: Log) -> str:
+    unlisted = sum(reply["content"] not in reply.get("actions", ()) for reply in log.replies())
+    if unlisted and asked == "score":
+        raise UsageError(f"{unlisted:,} logged replies are not among their 'actions'. Use --action-mode generate.")
+    if asked != "auto":
+        return asked
+    if unlisted:
+        print(f"{unlisted:,} logged replies are not among listed actions, so the policy will generate its replies.")
+        return "generate"
+    print("Every logged reply is one of its listed actions, so the policy will score them.")
+    return "score"

@@ -1,0 +1,101 @@
+"""Read and check the flags of either script, which needs no model."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+
+from envs.errors import UsageError
+
+Args = TypeVar("Args")
+
+COUNTS = "num_envs num_steps num_minibatches minibatch_size update_epochs save_every lora_rank patience"
+AT_LEAST_ONE = f"{COUNTS} micro_batch_tokens max_context_tokens max_new_tokens".split()
+LOWEST = dict.fromkeys(AT_LEAST_ONE, 1) | {"history_turns": -1, "bc_epochs": -1, "min_return": -sys.maxsize}
+SHARES = ("gamma", "gae_lambda", "held_out")
+MACHINE = "device micro_batch_tokens activation_checkpointing"
+FREE_ON_RESUME = f"{MACHINE} resume run_dir total_timesteps ppo_rounds save_every track dry_run".split()
+# An adapter is the same policy, and its critic means the same, only under these settings. So they are saved with it.
+POLICY = "model quantization action_mode length_normalize history_turns max_context_tokens max_new_tokens stop"
+SAVED_WITH_ADAPTER = f"{POLICY} gamma reward_scale env_id env_kwargs".split()
+
+
+def parse(kind: type[Args], argv: Sequence[str] | None = None) -> Args:
+    """Read the flags. A resumed run's settings, or those saved with an adapter, stand in for the defaults."""
+    defaults, given = vars(kind()), vars(tyro.cli(kind, args=argv))
+    saved: dict[str, Any] = {}
+    if given["resume"]:
+        saved = _run_settings(given)
+    elif given["init_adapter"] and (file := Path(given["init_adapter"], "policy.json")).exists():
+        saved = _read(file)["args"]
+        trained_on, unnamed = saved["env_id"], given["env_id"] == defaults["env_id"]
+        if not (trained_on and given["env_id"]) or not (unnamed or given["env_id"] == trained_on):
+            del saved["env_id"], saved["env_kwargs"]
+        elif ":" in trained_on and unnamed:  # a downloaded adapter must not pick code to run
+            raise UsageError(f"This adapter's environment is custom code. Name it with --env-id {trained_on}.")
+    return tyro.cli(kind, args=argv, default=kind(**saved))
+
+
+def check(settings: dict[str, Any], cuda_devices: int) -> None:
+    for name, value in settings.items():
+        low, high = LOWEST.get(name, 0), 1 if name in SHARES else sys.maxsize
+        if isinstance(value, int | float) and not low <= value <= high:
+            allowed = f"between {low} and 1" if high == 1 else "finite" if low < -1 else f"finite and at least {low}"
+            raise UsageError(f"{_flag(name)} is {value}. It must be {allowed}.")
+    device = settings["device"]
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise UsageError(f"Unknown device {device}. Use --device auto, cpu, cuda or cuda:N.")
+    if device.startswith("cuda") and int(device[5:] or 0) >= cuda_devices:
+        raise UsageError(f"PyTorch sees no CUDA device {device}. Install a CUDA build, or use --device cpu.")
+    adapter = Path(settings["resume"], "adapter") if settings["resume"] else settings["init_adapter"]
+    if adapter and not Path(adapter, "adapter_config.json").exists():
+        raise UsageError(f"{adapter} holds no adapter. Give --init-adapter a run's adapter/ folder.")
+    if settings["track"] and not find_spec("wandb"):
+        raise UsageError("--track needs Weights & Biases. Run: pip install wandb")
+
+
+def normalize(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that have more than one spelling, in the one that is saved."""
+    model, name = settings["model"], re.sub(r"[^\w.-]", "_", (settings["env_id"] or "offline").split(":")[-1])
+    new_folder = f"runs/{name}__{settings['seed']}__{time.strftime('%Y%m%d-%H%M%S')}"
+    return {
+        "model": str(Path(model).resolve()) if Path(model).is_dir() else model,
+        "stop": tuple(stop.replace("\\n", "\n") for stop in settings["stop"] if stop),
+        "run_dir": settings["resume"] or settings["run_dir"] or new_folder,
+    }
+
+
+def check_resume(settings: dict[str, Any]) -> None:
+    for name, value in _run_settings(settings).items() if settings["resume"] else ():
+        if name not in FREE_ON_RESUME and settings[name] != value:
+            raise UsageError(f"This run has {_flag(name)} {value}. Resume it without that flag.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _run_settings(given: dict[str, Any]) -> dict[str, Any]:
+    folder = Path(given["resume"])
+    if not (folder / "checkpoint.pt").exists():
+        raise UsageError(f"{folder / 'checkpoint.pt'} does not exist. Give --resume the folder of an earlier run.")
+    saved = {name: value for name, value in _read(folder / "args.json").items() if name != "versions"}
+    if not saved.keys() <= given.keys():
+        raise UsageError(f"{folder} is another script's run. Start from its policy: --init-adapter {folder}/adapter.")
+    return saved
+
+
+def _read(file: Path) -> dict[str, Any]:
+    def with_tuples(members: dict[str, Any]) -> dict[str, Any]:
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in members.items()}
+
+    try:
+        return dict(json.loads(file.read_text("utf-8-sig"), object_hook=with_tuples))
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"{file} is missing or damaged: {error}") from error

@@ -1,0 +1,994 @@
+"""Offline PPO: improve a language-model agent from logged episodes, through a quantised LoRA adapter.
+
+    python ppo_offline.py
+    python ppo_offline.py --data logs/ --model HuggingFaceTB/SmolLM2-135M-Instruct
+
+It clones the logged turns while it fits a critic, then runs rounds of PPO on those same turns. Where that departs
+from running online PPO on a fixed buffer, and why:
+- Two old policies, not one. Steps are clipped against the proximal policy, frozen at the start of each round, and
+  each turn is weighted by proximal / behaviour probability, so the turns stand for what the policy would now do.
+- Traces are cut as in V-trace: a reward earns no credit across an action that the policy would not have taken.
+- Those weights degenerate over long replies. There they stay at 1, and a KL penalty holds the policy near the clone.
+- The log decides when to stop: on held-out episodes, and on how many turns still carry weight. An environment, if
+  there is one, only reports.
+
+The agent is that of ppo_multiturn.py, to the letter. docs/ppo_offline.md explains every flag and metric.
+"""
+
+import bisect
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from inspect import signature
+from itertools import pairwise, takewhile, zip_longest
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import jinja2
+import numpy as np
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.optim import Adam, Optimizer
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+
+from envs import Dashboard, Episode, Log, Message, Pool, Record, RunFolder, UsageError, command, parse_kwargs, settings
+from envs.log_settings import DEMO_ENV, open_log, settle
+from envs.logs import is_trained
+from envs.tokenized import Split, dry_run, split
+
+
+@dataclass
+class Args:
+    """Train a language-model agent from logged episodes: clone them, then improve on them with PPO."""
+
+    # The data
+    data: tuple[str, ...] = ()
+    """log files or folders; with none, random play is recorded from --env-id or the default environment"""
+    messages_key: str | None = None
+    """where a record keeps its messages, if not in a usual place; may be a dotted path"""
+    reward_key: str | None = None
+    """the same for its reward"""
+    skip_turns: int = 0
+    """leading agent turns of each episode that are examples: context, never trained"""
+    min_return: float | None = None
+    """use only the episodes that reach this return"""
+    held_out: float = 0.1
+    """share of tasks or episodes kept from training, to check it"""
+    dry_run: bool = False
+    """show what would be trained on, and load no weights"""
+    env_id: str | None = None
+    """an environment in which to evaluate; it never trains or chooses anything"""
+    env_kwargs: str = "{}"
+    """a JSON object of arguments for the environment"""
+
+    # The policy
+    model: str = "google/flan-t5-small"
+    """a Hugging Face causal or encoder-decoder model, by name or folder"""
+    quantization: Literal["nf4", "int8", "none"] = "nf4"
+    """how the frozen weights are stored"""
+    lora_rank: int = 16
+    """rank of a new adapter, which sits on every linear layer"""
+    init_adapter: str | None = None
+    """start from this adapter folder; the settings saved with it become the defaults"""
+    action_mode: Literal["auto", "score", "generate"] = "auto"
+    """score the listed actions, or generate free text; auto scores when every logged reply is a listed action"""
+    length_normalize: bool = False
+    """score an action by its mean token log-probability, not the sum"""
+    history_turns: int | None = None
+    """earlier turns in the context, -1 for all; by default what the log or the environment asks for, or all"""
+    max_context_tokens: int = 2048
+    """a longer context loses its oldest turns"""
+    max_new_tokens: int | None = None
+    """length cap of a reply; by default enough for the longest in the log"""
+    stop: tuple[str, ...] = ()
+    """strings that end a generated reply"""
+
+    # Training
+    bc_epochs: int = -1
+    """passes of cloning, which also fit the critic; by default 1, or 3 if no PPO follows"""
+    ppo_rounds: int = 5
+    """most passes of PPO; 0 is plain cloning"""
+    minibatch_size: int | None = None
+    """turns in an optimiser step; by default a 32nd of the log, from 8 to 512"""
+    learning_rate: float | None = None
+    """the adapter's learning rate at the start of each pass; by default 4e-4, or 1e-3 for an encoder-decoder model"""
+    critic_learning_rate: float = 1e-3
+    """the value head's learning rate"""
+    gamma: float = 0.9
+    """discount for each turn"""
+    gae_lambda: float = 0.8
+    """0 trusts the critic after one turn; 1 waits for the real rewards"""
+    reward_scale: float = 1.0
+    """multiplies rewards for learning"""
+    clip_coef: float = 0.8
+    """how far a probability ratio may move in one round before it earns nothing more"""
+    max_weight: float | None = None
+    """cap on a turn's weight, proximal / behaviour; 0 leaves all at 1. By default 2, or 0 where replies are long"""
+    kl_coef: float | None = None
+    """penalty on KL to the behaviour policy; by default 0, or 0.5 where the weights are left at 1"""
+    vf_coef: float = 0.5
+    """weight of the value loss"""
+    max_grad_norm: float = 1.0
+    """gradients are scaled down to this norm"""
+    patience: int = 2
+    """stop after this many rounds that do not beat the best held-out estimate"""
+    min_effective_turns: float = 20
+    """stop when the weights leave fewer turns than this"""
+
+    # The machine
+    device: str = "auto"
+    """cpu, cuda or cuda:N; auto takes a card if there is one"""
+    micro_batch_tokens: int = 1024
+    """tokens in one pass through the model; changes memory and speed, not the gradient"""
+    activation_checkpointing: bool = False
+    """recompute activations in the backward pass: far less memory, more time"""
+
+    # The run
+    seed: int = 1
+    """seeds the adapter, the held-out part and the order of minibatches"""
+    eval_episodes: int = 100
+    """episodes played with the starting, the cloned and the final policy; 0 skips them"""
+    num_envs: int = 16
+    """environments that play them side by side"""
+    eval_greedy: bool = False
+    """evaluate the most likely action instead of sampling"""
+    run_dir: str | None = None
+    """a new folder for logs, checkpoint and adapter; by default one under runs/"""
+    resume: str | None = None
+    """continue the run in this folder, with its settings"""
+    track: bool = False
+    """also log to Weights & Biases"""
+
+    @property
+    def adapter_dir(self) -> Path | None:
+        """The adapter to open, if this run does not make a new one."""
+        return Path(self.resume, "adapter") if self.resume else Path(self.init_adapter) if self.init_adapter else None
+
+
+Tokens = tuple[int, ...]
+AnyTurn = TypeVar("AnyTurn", bound="Turn")
+
+
+@dataclass(eq=False)
+class Turn:
+    """One step of one environment: what the model saw, what it did, and what that turned out to be worth."""
+
+    context: Tokens
+    candidates: tuple[Tokens, ...] = ()  # scoring: every admissible action; generating: the sampled reply alone
+    overflowed: bool = False
+    taken: slice = field(default_factory=lambda: slice(None))  # which of the policy's log-probabilities were acted on
+    logprobs: Tensor = field(default_factory=Tensor)  # those, when sampled: one if scoring, one a token if generating
+    value: float = 0.0
+    reward: float = 0.0
+    invalid: bool = False
+    done: bool = False
+    next_value: float = 0.0  # stays 0 after termination
+    advantage: float = 0.0
+    target: float = 0.0  # the turn's return, which the critic learns
+
+
+# ---------------------------------------------------- The agent ----------------------------------------------------
+
+PLAIN_LAYOUT = "{% for m in messages %}{{ m.content }}\n{% if m.role == 'user' %}Action:\n{% endif %}{% endfor %}"
+CUT = "\0"  # text is tokenised separately on either side of this mark
+DROP_BLOCK = 4  # overflow drops this many turns at a time, so that consecutive contexts still share their start
+LOGITS_PER_CHUNK = 2**24
+CACHE_FACTOR = 4  # a cache may hold this many times --micro-batch-tokens, as it is far smaller than activations
+
+
+class Prompter:
+    """Turns conversations and actions into token ids, through the model's own chat template where it has one."""
+
+    def __init__(self, args: Args, config: Any) -> None:
+        saved = args.adapter_dir and (args.adapter_dir / "tokenizer_config.json").exists()  # holds the prompt layout
+        source = args.adapter_dir if saved else args.model
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        self.args, self.tokenizer = args, tokenizer
+        self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        if not tokenizer.chat_template:
+            start = "{{ bos_token }}" if tokenizer.bos_token_id in tokenizer.encode("") else ""
+            tokenizer.chat_template = start + PLAIN_LAYOUT + ("{{ eos_token }}" if config.is_encoder_decoder else "")
+        controls = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.control_text = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
+        try:
+            self.has_system_role = "SYSTEM" in self.render([("system", "SYSTEM"), ("user", "USER")])
+        except jinja2.TemplateError:
+            self.has_system_role = False
+        closing_text = self.render([("user", "USER"), ("assistant", "REPLY")], prompt=False).split("REPLY")[-1]
+        self.end_of_turn = next((id for id in self.encode(closing_text) if id in controls), tokenizer.eos_token_id)
+
+    def quote(self, text: str) -> str:
+        """Cut through anything that reads as a control token, so that it stays text."""
+        return self.control_text.sub(lambda found: found[0][0] + CUT + found[0][1:], text)
+
+    def encode(self, text: str) -> Tokens:
+        return tuple(id for piece in text.split(CUT) for id in self.tokenizer.encode(piece, add_special_tokens=False))
+
+    def render(self, messages: list[tuple[str, str]], prompt: bool = True) -> str:
+        chat = [{"role": role, "content": self.quote(content)} for role, content in messages]
+        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt))
+
+    def context(self, messages: list[Message], first_turn: int) -> Tokens:
+        """The instructions, the task (the first observation, and the first after any logged examples), and the
+        conversation from `first_turn` on."""
+        system = [(m["role"], m["content"]) for m in messages if m["role"] == "system"]
+        dialogue = [(m["role"], m["content"]) for m in messages if m["role"] != "system"]
+        opening = [] if self.has_system_role else [content for _, content in system]
+        examples = len(list(takewhile(lambda m: "weight" in m, (m for m in messages if m["role"] == "assistant"))))
+        if self.args.history_turns != 0:
+            opening += [dialogue[2 * task][1] for task in sorted({0, examples}) if task < first_turn]
+        (_, observation), *rest = dialogue[2 * first_turn :]
+        head = system if self.has_system_role else []
+        return self.encode(self.render([*head, ("user", "\n\n".join([*opening, observation])), *rest]))
+
+    def candidates(self, actions: list[str]) -> tuple[Tokens, ...]:
+        encoded = [self.encode(self.quote(action)) for action in actions]
+        # An action that begins another would always outscore it, so then all must end explicitly.
+        nested = any(longer[: len(shorter)] == shorter for shorter, longer in pairwise(sorted(encoded)))
+        return tuple((*ids, self.end_of_turn) if nested or not ids else ids for ids in encoded)
+
+    def turn(self, messages: list[Message], actions: list[str]) -> Turn:
+        """The turn that answers the last message, with as much history as the window and the token limit allow."""
+        candidates, window = self.candidates(actions), self.args.history_turns
+        reply_room = max(map(len, candidates), default=self.args.max_new_tokens or 0)
+        limit = min(self.args.max_context_tokens, self.positions - reply_room)
+        now = sum(message["role"] == "assistant" for message in messages)
+        first = 0 if window is None or window < 0 else max(0, now - window)
+        context = self.context(messages, first)
+        if len(context) <= limit:
+            return Turn(context, candidates)
+        starts = [*range(first - first % DROP_BLOCK + DROP_BLOCK, now, DROP_BLOCK), now]
+        fits = bisect.bisect(starts, False, hi=len(starts) - 1, key=lambda n: len(self.context(messages, n)) <= limit)
+        context = self.context(messages, starts[fits])
+        if len(context) > limit:
+            raise UsageError(
+                f"One turn needs {len(context)} tokens with no history and {limit} fit. Shorten the observation or "
+                "raise --max-context-tokens; the model's own positions must also hold --max-new-tokens."
+            )
+        return Turn(context, candidates, overflowed=True)
+
+    def has_ended(self, reply: Tokens) -> bool:
+        ends = reply[-1] in (self.end_of_turn, self.tokenizer.eos_token_id)
+        return ends or any(stop in self.tokenizer.decode(reply) for stop in self.args.stop)
+
+    def reply_text(self, reply: Tokens) -> str:
+        """What the environment hears: no control tokens, and nothing from the first stop string on."""
+        text: str = self.tokenizer.decode(reply, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text[: min((text.index(stop) for stop in self.args.stop if stop in text), default=None)]
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+class PrefixTree:
+    """Sequences stored by prefix, and the model's output at each node. Kept through a rollout, it lets a turn build
+    on the work of earlier turns. An update makes it stale."""
+
+    def __init__(self, keep: bool = True) -> None:
+        self.keep = keep  # keys and values; a tree that is used once needs none
+        self.scores: dict[Any, tuple[Tensor, float]] = {}  # the policy and value of each turn that was scored
+        self.clear()
+
+    def clear(self) -> None:
+        self.nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> node, numbered so that parents come first
+        self.hidden: list[Tensor] = []  # (nodes, width) from each pass
+        self.layers: list[Tensor] = []  # each layer's keys, then its values: (heads, nodes, head width)
+
+    def add(self, sequence: Tokens) -> list[int]:
+        """The sequence's path of nodes."""
+        node = -1
+        return [node := self.nodes.setdefault((node, token), len(self.nodes)) for token in sequence]
+
+    def cache(self, rows: Tensor) -> Any:
+        """A key-value cache whose rows hold the given nodes."""
+        cache = transformers.DynamicCache()
+        for number, (keys, values) in enumerate(zip(self.layers[::2], self.layers[1::2], strict=True)):
+            cache.update(keys[:, rows].transpose(0, 1), values[:, rows].transpose(0, 1), number)
+        return cache
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        advice = "Give --model the Hugging Face name or the folder of a causal or encoder-decoder language model."
+        raise UsageError(f"Cannot load {model}: {''.join(str(error).splitlines()[:1])} {advice}") from error
+
+
+def load_config(model: str) -> Any:
+    with loading(model):
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+
+
+def load_model(args: Args, config: Any, device: torch.device) -> Any:
+    """The frozen, quantised model with a trainable adapter."""
+    # Most CPUs are many times slower in bfloat16, and float16 would need loss scaling.
+    fast_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if fast_bfloat16 else torch.float32
+    quantization: dict[str, Any] = {
+        "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype},
+        "int8": {"load_in_8bit": True, "llm_int8_threshold": 0.0},  # outlier columns would depend on the batch
+    }
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": False}
+    if args.quantization != "none":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**quantization[args.quantization])
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    base = kind.from_pretrained(args.model, **options)
+    lora = peft.LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules="all-linear")
+    if any("Mixer" in type(module).__name__ for module in base.modules()):
+        lora.exclude_modules = ["out_proj", "dt_proj"]  # Mamba reads these weights directly, past any adapter
+    lora.task_type = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+    model: Any
+    if args.adapter_dir:
+        model = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
+    else:
+        model = peft.get_peft_model(base, lora)
+    model.eval()  # for good: with dropout, the policy that is trained would not be the one that played
+    for module in model.modules():
+        if type(module).__module__.startswith("bitsandbytes"):
+            module.train()  # in eval mode these layers take CPU shortcuts that are inexact or bypass autograd
+        if type(module).__name__ == "NewGELUActivation":
+            module.forward = nn.GELU(approximate="tanh").forward  # the same function in one kernel instead of eight
+        if args.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    return model
+
+
+class Agent(nn.Module):
+    """The policy and the critic: one language model and a value head."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args, self.device = args, torch.device(args.device)
+        self.scoring = args.action_mode == "score"
+        config = load_config(args.model)
+        with loading(args.model):
+            self.prompter = Prompter(args, config)
+            self.model = load_model(args, config, self.device)
+        self.config, self.seq2seq = config.get_text_config(decoder=True), config.is_encoder_decoder
+        width = self.model.get_output_embeddings().in_features
+        value_output = nn.Linear(256, 1)
+        for weight in value_output.parameters():
+            nn.init.zeros_(weight)
+        self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
+        if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
+            self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
+        self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
+        self.rng = torch.Generator(self.device)
+        self.tokens_computed = 0
+        accepted = signature(self.model.get_decoder().forward).parameters
+        self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+        self.shares = not self.seq2seq and self.branches_are_isolated()
+
+    @contextmanager
+    def starting_policy(self) -> Iterator[None]:
+        """Swap in the adapter's first weights. Disabling it would give the base model, even after --init-adapter."""
+        current = {name: weight.data for name, weight in self.adapter.items()}
+        for name, weight in self.adapter.items():
+            weight.data = self.reference[name]
+        try:
+            yield
+        finally:
+            for name, weight in self.adapter.items():
+                weight.data = current[name]
+
+    def pad(self, rows: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+        """Padded ids and their mask. The mask comes from lengths, so no token is ever taken for padding."""
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side=side)
+        return ids.clamp(min=0).to(self.device), (ids >= 0).long().to(self.device)
+
+    def trunk(self, ids: Tensor, cache: Any = None, use_cache: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
+        """The last hidden states, (rows, tokens, width), and the cache."""
+        self.tokens_computed += ids.numel()
+        output = self.model.get_decoder()(input_ids=ids, use_cache=use_cache, **{self.cache_name: cache}, **inputs)
+        self.trunk_output = type(output)
+        return output.last_hidden_state, output.get(self.cache_name)
+
+    def next_token_logprobs(self, hidden: Tensor) -> Tensor:  # (n, width) -> (n, vocabulary)
+        """Run the model with its trunk bypassed. Calling the head by hand would skip some models' logit scaling."""
+        decoder, ids = self.model.get_decoder(), torch.zeros((1, 1), dtype=torch.long, device=self.device)
+        inputs = {"encoder_outputs": (hidden[None],), "decoder_input_ids": ids} if self.seq2seq else {"input_ids": ids}
+        forward, decoder.forward = decoder.forward, lambda *_, **__: self.trunk_output(last_hidden_state=hidden[None])
+        try:
+            logits: Tensor = self.model.get_base_model()(**inputs).logits[0]
+        finally:
+            decoder.forward = forward
+        return logits.float().log_softmax(-1)
+
+    def decoder_inputs(self, contexts: Sequence[Tokens]) -> dict[str, Any]:
+        """For an encoder-decoder model, each row's encoded context. Equal contexts are encoded once."""
+        if not self.seq2seq:
+            return {}
+        numbers = {context: number for number, context in enumerate(dict.fromkeys(contexts))}
+        ids, mask = self.pad(list(numbers))
+        self.tokens_computed += ids.numel()
+        encoded = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+        rows = [numbers[context] for context in contexts]
+        return {"encoder_hidden_states": encoded[rows], "encoder_attention_mask": mask[rows]}
+
+    def decoder_start(self, context: Tokens) -> Tokens:
+        start = getattr(self.model.config, "decoder_start_token_id", None)
+        return (self.config.bos_token_id if start is None else start,) if self.seq2seq else context
+
+    def tree_inputs(self, tree: PrefixTree, nodes: list[int], first: int = 0) -> dict[str, Any]:
+        """`nodes[first:]` as one row, where a token's position is its depth and it attends to its ancestors alone."""
+        edges, column = list(tree.nodes), {node: index for index, node in enumerate(nodes)}
+        ancestors = np.eye(len(nodes), dtype=bool)  # (query, key)
+        for index, node in enumerate(nodes):
+            ancestors[index] |= ancestors[column.get(edges[node][0], index)]
+        depth = torch.tensor(ancestors.sum(1) - 1, device=self.device)
+        ids = torch.tensor([[edges[node][1] for node in nodes[first:]]], device=self.device)
+        if ancestors[-1].all():  # a single chain needs no mask, which leaves the fastest attention kernels free
+            return {"ids": ids, "position_ids": depth[None, first:]}
+        visible = {"full_attention": torch.tensor(ancestors[first:], device=self.device)}
+        if window := getattr(self.config, "sliding_window", None):
+            visible["sliding_attention"] = visible["full_attention"] & (depth[first:, None] - depth < window)
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+        dtype = self.model.get_input_embeddings().weight.dtype
+        hide = torch.finfo(dtype).min  # the mask is additive, since eager attention misreads a boolean one
+        masks = {kind: torch.where(visible[kind], 0.0, hide).to(dtype)[None, None] for kind in set(kinds)}
+        mask = masks if len(masks) > 1 else masks[kinds[0]]
+        return {"ids": ids, "position_ids": depth[None, first:], "attention_mask": mask}
+
+    def grow(self, tree: PrefixTree, sequences: list[Tokens]) -> list[list[int]]:
+        """Add the sequences to the tree, run the model on the nodes that are new, and return each one's path."""
+        if len(tree.nodes) > CACHE_FACTOR * self.args.micro_batch_tokens:
+            tree.clear()
+        known = len(tree.nodes)
+        paths = {sequence: tree.add(sequence) for sequence in dict.fromkeys(sequences)}
+        nodes = sorted(set().union(*paths.values()))
+        old = [node for node in nodes if node < known]
+        if len(old) < len(nodes):
+            cache = tree.cache(torch.tensor([old], dtype=torch.long)) if tree.keep else None
+            hidden, cache = self.trunk(cache=cache, use_cache=tree.keep, **self.tree_inputs(tree, nodes, len(old)))
+            tree.hidden.append(hidden[0])
+            if tree.keep:
+                new = [part[0, :, len(old) :] for layer in cache.layers for part in (layer.keys, layer.values)]
+                tree.layers = [torch.cat(parts, 1) for parts in zip(tree.layers, new, strict=True)] if known else new
+        return [paths[sequence] for sequence in sequences]
+
+    @torch.no_grad()
+    def branches_are_isolated(self) -> bool:
+        """Whether a tree is safe in this architecture. All passes have one shape, so rounding cannot decide it."""
+        tree = PrefixTree()
+        try:
+            inputs = self.tree_inputs(tree, sorted({*tree.add((1, 5, 5)), *tree.add((1, 9, 8))}))
+            plain = self.trunk(**inputs)[0][0, -2:]  # the second branch
+            other_sibling = self.trunk(**inputs | {"ids": inputs["ids"] + (inputs["ids"] == 5)})[0][0, -2:]
+            stretched = self.trunk(**inputs | {"position_ids": 3 * inputs["position_ids"]})[0][0, -2:]
+        except (KeyError, TypeError, ValueError, RuntimeError, IndexError):  # it takes no such mask or positions
+            return False
+        local = "local" in getattr(self.config, "attention_layers", ())  # GPT-Neo's window counts nodes, not positions
+        return torch.allclose(plain, other_sibling, atol=1e-5) and not torch.equal(plain, stretched) and not local
+
+    def hidden_states(self, pairs: list[tuple[Tokens, Tokens]], tree: PrefixTree) -> tuple[Tensor, list[list[int]]]:
+        """Run each context with its continuation. Returns (nodes, width), and each pair's path through them."""
+        sequences = [self.decoder_start(context) + continuation for context, continuation in pairs]
+        if self.shares:
+            paths = self.grow(tree, sequences)
+            return torch.cat(tree.hidden), paths
+        # Without a tree, each sequence takes a padded row, unless it begins another and can be read off that one.
+        keys = [(pair[0] if self.seq2seq else (), sequence) for pair, sequence in zip(pairs, sequences, strict=True)]
+        rows: list[tuple[Tokens, Tokens]] = []
+        offset, length = {}, max(map(len, sequences))
+        for source, sequence in sorted(set(keys), reverse=True):
+            if not rows or (rows[-1][0], rows[-1][1][: len(sequence)]) != (source, sequence):
+                rows.append((source, sequence))
+            offset[source, sequence] = (len(rows) - 1) * length
+        ids, _ = self.pad([sequence for _, sequence in rows])  # causal attention never reaches padding on the right
+        hidden, _ = self.trunk(ids, **self.decoder_inputs([source for source, _ in rows]))
+        return hidden.flatten(0, 1), [list(range(offset[key], offset[key] + len(key[1]))) for key in keys]
+
+    def token_logprobs(self, hidden: Tensor, nodes: list[int], targets: list[int]) -> Tensor:
+        """(2, targets): each target's log-probability after its node, and the entropy there. The vocabulary is wide,
+        so it is computed a few nodes at a time and again in the backward pass instead of being kept."""
+
+        def read(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+            logprobs = self.next_token_logprobs(states)
+            entropy = logprobs.new_zeros(len(states)) if self.scoring else -(logprobs.exp() * logprobs).sum(-1)
+            return torch.stack([logprobs[rows, tokens], entropy[rows]])
+
+        distinct, row = torch.tensor(nodes, device=self.device).unique(return_inverse=True)
+        tokens, size = torch.tensor(targets, device=self.device), max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
+        result = torch.zeros(2, len(targets), device=self.device)
+        run = read if len(distinct) <= size else partial(checkpoint, read, use_reentrant=False)
+        for number, states in enumerate(hidden[distinct].split(size)):
+            inside = row // size == number
+            result[:, inside] = run(states, row[inside] % size, tokens[inside])
+        return result
+
+    def forward(self, pack: list[Turn], tree: PrefixTree | None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """Each turn's log-probabilities (of its candidates if scoring, of its tokens if generating), the entropy of
+        each decision in it (one, or one a token), and its value."""
+        actions = [action for turn in pack for action in turn.candidates]
+        pairs = [(turn.context, ()) for turn in pack] + [(t.context, a[:-1]) for t in pack for a in t.candidates]
+        hidden, paths = self.hidden_states(pairs, tree or PrefixTree(keep=False))
+        values = self.critic(hidden[[path[-1] for path in paths[: len(pack)]]].float()).squeeze(-1)
+        if not actions:
+            return [], [], values
+        nodes = [node for a, path in zip(actions, paths[len(pack) :], strict=True) for node in path[-len(a) :]]
+        logprobs, entropies = self.token_logprobs(hidden, nodes, [token for action in actions for token in action])
+        lengths = [len(action) for action in actions]
+        if not self.scoring:
+            return list(logprobs.split(lengths)), list(entropies.split(lengths)), values
+        scores = pad_sequence(list(logprobs.split(lengths)), batch_first=True).sum(1)
+        if self.args.length_normalize:
+            scores = scores / scores.new_tensor(lengths)
+        policies = [own.log_softmax(0) for own in scores.split([len(turn.candidates) for turn in pack])]
+        return policies, [-(policy.exp() * policy).sum(0, keepdim=True) for policy in policies], values
+
+    def packs(self, turns: list[AnyTurn]) -> Iterator[list[AnyTurn]]:
+        """Group turns into passes of at most --micro-batch-tokens, placing those that share the most together."""
+        pack: list[AnyTurn] = []
+        nodes = rows = 0
+        for turn in sorted(turns, key=lambda t: (0 if self.shares else len(t.context), t.context, t.candidates)):
+            if pack and (turn.context, turn.candidates) == (pack[-1].context, pack[-1].candidates):
+                pack.append(turn)  # a repeat is free
+                continue
+            branches = {action[:-1] for action in turn.candidates} or {()}
+            alone = len(turn.context) + sum(map(len, branches))
+            nodes += alone - (shared_length(pack[-1].context, turn.context) if pack else 0)
+            rows += len(branches)
+            size = nodes if self.shares else rows * (len(turn.context) + max(map(len, branches)))
+            if pack and size > max(self.args.micro_batch_tokens, alone):
+                yield pack
+                pack, nodes, rows = [], alone, len(branches)
+            pack.append(turn)
+        if pack:
+            yield pack
+
+    def sample(self, logprobs: Tensor, greedy: bool) -> Tensor:
+        return logprobs.argmax(-1) if greedy else logprobs.exp().multinomial(1, generator=self.rng).squeeze(-1)
+
+    def generate(self, wave: list[Turn], tree: PrefixTree, greedy: bool) -> None:
+        """Sample each turn's reply from the plain softmax, in padded rows with a key-value cache."""
+        starts = [self.decoder_start(turn.context) for turn in wave]
+        ids, mask = self.pad(starts, side="left")
+        encoded = self.decoder_inputs([turn.context for turn in wave])
+        cache, cached = None, 0
+        if self.shares and min(map(len, starts)) > 1:  # read the contexts as a tree, then give each row its own path
+            nodes, _ = self.pad(self.grow(tree, [start[:-1] for start in starts]), side="left")
+            cache, cached = tree.cache(nodes), nodes.shape[1]
+        for step in range(self.args.max_new_tokens or 0):
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, cached:]
+            seen = mask[:, cached:] if "mamba" in self.config.model_type else mask  # it masks inputs, not a past
+            inputs = encoded or {"attention_mask": seen, "position_ids": positions}
+            states, cache = self.trunk(ids[:, cached:], cache, use_cache=True, **inputs)
+            hidden = states[:, -1]
+            if step == 0:
+                for turn, value in zip(wave, self.critic(hidden.float()).flatten().tolist(), strict=True):
+                    turn.value, turn.candidates = value, ((),)
+            logprobs = self.next_token_logprobs(hidden)
+            tokens = self.sample(logprobs, greedy)[:, None]
+            chosen = logprobs.gather(1, tokens).cpu()
+            for turn, token, logprob in zip(wave, tokens[:, 0].tolist(), chosen, strict=True):
+                turn.candidates, turn.logprobs = ((*turn.candidates[0], token),), torch.cat([turn.logprobs, logprob])
+            going = [row for row, turn in enumerate(wave) if not self.prompter.has_ended(turn.candidates[0])]
+            if not going:
+                break
+            if cache is not None and len(going) < len(wave):
+                cache.reorder_cache(torch.tensor(going, device=self.device))
+            cached, wave = 0 if cache is None else ids.shape[1], [wave[row] for row in going]
+            ids, mask = torch.cat([ids, tokens], 1)[going], nn.functional.pad(mask, (0, 1), value=1)[going]
+            encoded = {name: tensor[going] for name, tensor in encoded.items()}
+
+    @torch.no_grad()
+    def act(self, episodes: list[Episode], tree: PrefixTree, greedy: bool = False) -> list[tuple[Turn, Message]]:
+        """Answer each episode: the turn to learn from, and the reply for the environment."""
+        turns = [self.prompter.turn(episode.messages, episode.actions if self.scoring else []) for episode in episodes]
+        if not self.scoring:
+            ordered = sorted(turns, key=lambda turn: turn.context)
+            longest = max(len(turn.context) for turn in turns) + (self.args.max_new_tokens or 0)
+            size = max(1, CACHE_FACTOR * self.args.micro_batch_tokens // longest)
+            for start in range(0, len(turns), size):
+                self.generate(ordered[start : start + size], tree, greedy)
+            return [(turn, {"content": self.prompter.reply_text(turn.candidates[0])}) for turn in turns]
+        if not all(turn.candidates for turn in turns):
+            raise UsageError("The environment listed no actions to score. List some, or use --action-mode generate.")
+        for pack in self.packs([turn for turn in turns if (turn.context, turn.candidates) not in tree.scores]):
+            policies, _, values = self(pack, tree)
+            for turn, policy, value in zip(pack, policies, values.tolist(), strict=True):
+                tree.scores[turn.context, turn.candidates] = policy, value
+        answers = []
+        for turn, episode in zip(turns, episodes, strict=True):
+            policy, turn.value = tree.scores[turn.context, turn.candidates]
+            choice = int(self.sample(policy, greedy))
+            turn.taken, turn.logprobs = slice(choice, choice + 1), policy[choice : choice + 1].cpu()
+            answers.append((turn, {"content": episode.actions[choice], "actions": episode.actions}))
+        return answers
+
+
+def evaluate(agent: Agent, pool: Pool | None, label: str) -> dict[str, float] | None:
+    count, greedy = agent.args.eval_episodes, agent.args.eval_greedy
+    if pool is None or count == 0:
+        return None
+    tree = PrefixTree()
+    agent.rng.manual_seed(agent.args.seed)
+    return pool.evaluate(lambda episodes: [reply for _, reply in agent.act(episodes, tree, greedy)], count, label)
+
+
+# ----------------------------------------------------- The data -----------------------------------------------------
+
+SHORT_REPLY = 8  # tokens, on average; over longer replies a product of ratios is almost always near 0 or at its cap
+
+
+@dataclass(eq=False)
+class LoggedTurn(Turn):
+    """A turn that another policy took. Its `logprobs` are those of the proximal policy."""
+
+    behaviour: Tensor = field(default_factory=Tensor)  # the same under the policy that made the log
+    weight: float = 1.0  # proximal / behaviour probability, truncated
+    following: Turn | None = None  # whose value is `next_value`; None after termination
+
+
+Trajectory = list[LoggedTurn]
+Data = Split[LoggedTurn]
+Metrics = dict[str, Any]
+
+
+def flatten(trajectories: list[Trajectory]) -> list[LoggedTurn]:
+    return [turn for trajectory in trajectories for turn in trajectory]
+
+
+def logged_turn(prompter: Prompter, history: list[Message], reply: Message) -> LoggedTurn:
+    scoring = prompter.args.action_mode == "score"
+    turn = LoggedTurn(**vars(prompter.turn(history, reply["actions"] if scoring else [])))
+    if scoring:
+        choice = reply["actions"].index(reply["content"])
+        turn.taken = slice(choice, choice + 1)
+        turn.behaviour = torch.tensor([reply["logprob"]] if "logprob" in reply else [])
+    else:
+        ids = (*prompter.encode(prompter.quote(reply["content"])), prompter.end_of_turn)
+        turn.candidates = (ids[: prompter.args.max_new_tokens],)
+    return turn
+
+
+def tokenize(prompter: Prompter, episode: Record) -> Trajectory:
+    """The turns that playing the episode online would have made, less any that cannot fit the context."""
+    messages, turns = episode["messages"], Trajectory()
+    for index, message in enumerate(messages):
+        with suppress(UsageError):
+            turns += [logged_turn(prompter, messages[:index], message)] if is_trained(message) else []
+        if turns:  # a turn that is not trained on hands its reward to the last that is
+            turns[-1].reward += prompter.args.reward_scale * message.get("reward", 0.0)
+    for turn, following in pairwise(turns):
+        turn.following = following
+    if turns and episode.get("truncated") and messages[-1]["role"] == "user":
+        with suppress(UsageError):
+            turns[-1].following = prompter.turn(messages, [])
+    return turns
+
+
+# ---------------------------------------------------- Advantages ----------------------------------------------------
+
+
+MAX_RATIO = 3.0  # a ratio beyond this is one unlikely action, which must not outweigh all the others
+
+
+@torch.no_grad()
+def freeze(agent: Agent, trajectories: list[Trajectory]) -> None:
+    """Make the current policy the proximal one: store each turn's log-probabilities and values."""
+    turns = flatten(trajectories)
+    last_observations = [own[-1].following for own in trajectories if own[-1].following]
+    packs: list[Any] = [*agent.packs(turns), *agent.packs(last_observations)]
+    for pack in tqdm(packs, "Valuing", leave=False, unit=" packs", disable=None):
+        logprobs, _, values = agent(pack)
+        for turn, own, value in zip_longest(pack, logprobs, values.tolist()):
+            turn.value, turn.logprobs = value, turn.logprobs if own is None else own[turn.taken].cpu()
+    for turn in turns:
+        turn.next_value = turn.following.value if turn.following else 0.0
+
+
+def estimate_vtrace(trajectory: Trajectory, gamma: float, gae_lambda: float) -> None:
+    """V-trace over turns, which with every weight at 1 is GAE. A turn's advantage takes its own action as given, so
+    its own weight enters only the critic's target, and later the loss."""
+    correction = 0.0  # the next turn's target minus its value
+    for turn in reversed(trajectory):
+        surprise = turn.reward + gamma * turn.next_value - turn.value
+        trace = gamma * gae_lambda * correction
+        correction = turn.weight * surprise + min(turn.weight, 1.0) * trace
+        turn.advantage, turn.target = surprise + trace, turn.value + correction
+
+
+def judge(trajectories: list[Trajectory], args: Args) -> None:
+    """Weights, advantages and the critic's targets, for the policy last frozen."""
+    for trajectory in trajectories:
+        for turn in trajectory if args.max_weight else ():
+            turn.weight = (turn.logprobs - turn.behaviour).sum().exp().clamp(1e-9, args.max_weight).item()
+        estimate_vtrace(trajectory, args.gamma, args.gae_lambda)
+
+
+def effective_turns(turns: list[LoggedTurn]) -> float:
+    """How many equally weighted turns would carry as much information as these do."""
+    return sum(turn.weight for turn in turns) ** 2 / sum(turn.weight**2 for turn in turns)
+
+
+def explained_variance(turns: list[LoggedTurn]) -> float | None:
+    targets, errors = [turn.target for turn in turns], [turn.target - turn.value for turn in turns]
+    return float(1 - np.var(errors) / np.var(targets)) if len(set(targets)) > 1 else None
+
+
+def estimate_gain(turns: list[LoggedTurn], before: list[LoggedTurn]) -> float:
+    """The advantage a turn that a round has gained: its objective, measured on turns that it did not train on."""
+    weights = np.array([turn.weight for turn in before])
+    advantages = np.array([turn.advantage for turn in before])
+    ratios = [(new.logprobs - old.logprobs).exp().clamp(max=MAX_RATIO) for new, old in zip(turns, before, strict=True)]
+    moves = np.array([(ratio - 1).sum().item() for ratio in ratios])
+    return float(np.mean(weights * moves * (advantages - np.average(advantages, weights=weights))))
+
+
+# ---------------------------------------------------- The update ----------------------------------------------------
+
+BLOCK = 16  # turns that stay together in a minibatch because they share tokens
+
+
+def minibatches(turns: list[LoggedTurn], size: int, rng: np.random.Generator) -> list[list[LoggedTurn]]:
+    """Deal out blocks of like turns. A context is then computed about once a pass, however often it was logged."""
+    ordered = sorted((turns[index] for index in rng.permutation(len(turns))), key=lambda turn: turn.context)
+    block = max(1, min(BLOCK, size // 4))
+    starts = rng.permutation(range(0, len(turns), block))
+    dealt = [turn for start in starts for turn in ordered[start : start + block]]
+    count = math.ceil(len(turns) / size)
+    return [dealt[len(turns) * number // count : len(turns) * (number + 1) // count] for number in range(count)]
+
+
+def backward(agent: Agent, minibatch: list[LoggedTurn], cloning: bool, vf_coef: float) -> dict[str, float]:
+    """Accumulate one minibatch's gradient, pack by pack, and return its statistics."""
+    args = agent.args
+    stats: dict[str, list[float]] = defaultdict(list)
+    for pack in agent.packs(minibatch):
+        logprobs, entropies, values = agent(pack)
+        # One entry for each decision: a turn when scoring, a token when generating.
+        new = torch.cat([own[turn.taken] for turn, own in zip(pack, logprobs, strict=True)])
+        value_loss = 0.5 * (values - values.new_tensor([turn.target for turn in pack])).square()
+        terms = {"value_loss": value_loss, "entropy": torch.stack([own.sum() for own in entropies])}
+        if cloning:
+            loss = terms["bc_loss"] = -new
+        else:
+            log_ratio = new - torch.cat([turn.logprobs for turn in pack]).to(agent.device)
+            drift = (new - torch.cat([turn.behaviour for turn in pack]).to(agent.device)).clamp(max=10)
+            advantages = new.new_tensor([turn.weight * turn.advantage for turn in pack for _ in turn.logprobs])
+            ratio = log_ratio.clamp(max=math.log(MAX_RATIO)).exp()
+            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            terms["policy_loss"] = torch.max(-advantages * ratio, -advantages * clipped)
+            terms["behaviour_kl"] = drift.exp() - 1 - drift
+            terms |= {"approx_kl": ratio - 1 - log_ratio, "clipfrac": ratio != clipped, "log_ratio": log_ratio.abs()}
+            loss = terms["policy_loss"] + (args.kl_coef or 0.0) * terms["behaviour_kl"]
+        ((loss.sum() + vf_coef * value_loss.sum()) / len(minibatch)).backward()
+        for name, tensor in terms.items():
+            stats[name] += tensor.tolist()
+    return {name: float(np.max(series) if name == "log_ratio" else np.mean(series)) for name, series in stats.items()}
+
+
+def update(agent: Agent, optimizer: Optimizer, turns: list[LoggedTurn], number: int, bar: Dashboard) -> dict[str, Any]:
+    """Pass `number` over the turns. Its rates fall to zero, so that what is measured after it has settled."""
+    args, cloning = agent.args, number < agent.args.bc_epochs
+    advantages, weights = np.array([[turn.advantage, turn.weight] for turn in turns]).T
+    advantages -= np.average(advantages, weights=weights)
+    for turn, advantage in zip(turns, advantages / max((weights * advantages).std(), 1e-6), strict=True):
+        turn.advantage = advantage
+    # Advantages have unit size, so the value loss needs it too, or small rewards would leave the trunk untaught.
+    vf_coef = args.vf_coef / max(np.var([turn.target for turn in turns]).item(), 0.01)
+    batches = minibatches(turns, args.minibatch_size or 1, np.random.default_rng([args.seed, number]))
+    history, skipped = defaultdict(list), 0
+    for step, minibatch in enumerate(batches):
+        for group, rate in zip(optimizer.param_groups, (args.learning_rate, args.critic_learning_rate), strict=True):
+            group["lr"] = (rate or 0.0) * (1 - step / len(batches))
+        optimizer.zero_grad()
+        for name, value in backward(agent, minibatch, cloning, vf_coef).items():
+            history[name].append(value)
+        grad_norm = nn.utils.clip_grad_norm_([*agent.adapter.values(), *agent.critic.parameters()], args.max_grad_norm)
+        if grad_norm.isfinite():
+            optimizer.step()
+            history["grad_norm"].append(grad_norm.item())
+        else:
+            skipped += 1
+        bar.advance(f"Cloning {number + 1}" if cloning else f"PPO round {number + 1 - args.bc_epochs}", len(minibatch))
+    first = {} if cloning else {"losses/initial_log_ratio": history.pop("log_ratio")[0]}
+    means = {f"losses/{name}": float(np.mean(series)) for name, series in history.items()}
+    return first | means | {"losses/optimizer_steps": len(batches) - skipped, "losses/skipped_steps": skipped}
+
+
+# ------------------------------------------------ Saving and loading ------------------------------------------------
+
+
+@dataclass
+class Progress:
+    evaluations: dict[str, dict[str, float] | None] = field(default_factory=dict)
+    passes: int = 0  # of cloning, then of PPO
+    gains: list[float] = field(default_factory=lambda: [0.0])  # over the clone, held out, after round 0, 1, ...
+    best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the round with the highest
+    stopped: str | None = None
+
+    @property
+    def best_round(self) -> int:
+        return max(reversed(range(len(self.gains))), key=self.gains.__getitem__)  # with nothing held out, the last
+
+
+def build(args: Args, run: RunFolder) -> tuple[Agent, Optimizer, dict[str, Any]]:
+    """The agent and its optimiser, new or as the run's checkpoint has them, and the rest of that checkpoint."""
+    state = run.read_checkpoint(partial(torch.load, map_location="cpu", weights_only=True)) if args.resume else {}
+    print(f"Loading {args.model} (quantization {args.quantization}) on {args.device}. The run's folder is {run.path}")
+    torch.manual_seed(args.seed)
+    agent = Agent(args)
+    if not agent.shares and not agent.seq2seq:
+        print("This architecture cannot keep the branches of a prefix tree apart, so sequences run as unshared rows.")
+    groups: list[dict[str, Any]] = [{"params": agent.adapter.values()}, {"params": agent.critic.parameters()}]
+    optimizer = Adam(groups, lr=args.critic_learning_rate, eps=1e-5, fused=True)
+    if state:
+        agent.model.load_state_dict(state.pop("adapter"), strict=False)
+        agent.critic.load_state_dict(state.pop("critic"))
+        agent.reference = {name: weight.to(agent.device) for name, weight in state.pop("reference").items()}
+        optimizer.load_state_dict(state.pop("optimizer"))
+        run.rewind_logs(state["log_sizes"])
+    return agent, optimizer, state
+
+
+def save(run: RunFolder, agent: Agent, optimizer: Optimizer, **state: Any) -> None:
+    """Write the checkpoint, and beside it a plain PEFT adapter."""
+    state |= {"adapter": agent.adapter, "critic": agent.critic.state_dict(), "reference": agent.reference}
+    with run.saving(vars(agent.args), state) as stage:
+        torch.save(state | {"optimizer": optimizer.state_dict()}, stage / "checkpoint.pt")
+        agent.model.save_pretrained(stage / "adapter", save_embedding_layers=False)
+        agent.prompter.tokenizer.save_pretrained(stage / "adapter")  # with the prompt layout as its chat template
+        if state["critic"]["3.weight"].any():  # its output layer is zero until it has seen a reward
+            save_file(state["critic"], stage / "adapter/critic.safetensors")
+
+
+# ----------------------------------------------------- Settings -----------------------------------------------------
+
+
+def resolve_machine(args: Args, causal_rate: float) -> Args:
+    """Settle every setting that was left to the model or the machine."""
+    rate = 1e-3 if load_config(args.model).is_encoder_decoder else causal_rate
+    rate = rate if args.learning_rate is None else args.learning_rate
+    device = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    return replace(args, learning_rate=rate, device=device, **settings.normalize(vars(args)))
+
+
+def resolve(args: Args, log: Log, pool: Pool | None) -> Prompter:
+    """Settle every setting that was left to the log or the environment. The prompter holds the result."""
+    with loading(args.model):
+        prompter = Prompter(args := resolve_machine(args, causal_rate=4e-4), load_config(args.model))
+    lengths = [len(prompter.encode(prompter.quote(reply["content"]))) + 1 for reply in log.replies()]
+    prompter.args = args = replace(args, **settle(args, log, pool, lengths))
+    args.minibatch_size = args.minibatch_size or min(max(len(lengths) // 32, 8), 512)
+    if args.max_weight is None:
+        args.max_weight = 2.0 if args.action_mode == "score" or np.mean(lengths) <= SHORT_REPLY else 0.0
+    if args.kl_coef is None:
+        args.kl_coef = 0.0 if args.max_weight else 0.5
+    if args.ppo_rounds and not args.max_weight:
+        print(f"Every turn has weight 1, and a KL penalty of {args.kl_coef} holds the policy.")
+    settings.check_resume(vars(args))
+    return prompter
+
+
+# ------------------------------------------------------ The run ------------------------------------------------------
+
+
+def clone(agent: Agent, optimizer: Optimizer, data: Data, progress: Progress, bar: Dashboard) -> Iterator[Metrics]:
+    """Imitate the log, and fit the critic to its discounted returns. Yields each epoch's metrics."""
+    for trajectory in data.train + data.held_out:
+        estimate_vtrace(trajectory, agent.args.gamma, gae_lambda=1.0)
+    while progress.passes < agent.args.bc_epochs:
+        metrics = update(agent, optimizer, flatten(data.train), progress.passes, bar)
+        progress.passes += 1
+        if turns := flatten(data.held_out):
+            freeze(agent, data.held_out)
+            metrics["heldout/bc_loss"] = -torch.cat([turn.logprobs for turn in turns]).mean().item()
+            metrics["heldout/explained_variance"] = explained_variance(turns)
+        yield metrics
+
+
+def improve(agent: Agent, optimizer: Optimizer, data: Data, progress: Progress, bar: Dashboard) -> Iterator[Metrics]:
+    """Rounds of PPO, for as long as the log supports them. Yields each round's metrics."""
+    args, everything = agent.args, data.train + data.held_out
+    turns, held_out = flatten(data.train), flatten(data.held_out)
+    if progress.passes >= args.bc_epochs + args.ppo_rounds or progress.stopped:
+        return
+    if progress.passes == args.bc_epochs:
+        agent.reference = {name: weight.detach().clone() for name, weight in agent.adapter.items()}
+        progress.best = snapshot(agent)
+    with agent.starting_policy():
+        freeze(agent, everything)
+    for turn in turns + held_out:
+        turn.behaviour = turn.behaviour if len(turn.behaviour) else turn.logprobs
+    if progress.passes > args.bc_epochs:  # resumed: the clone is no longer the current policy
+        freeze(agent, everything)
+    judge(everything, args)
+
+    while progress.passes < args.bc_epochs + args.ppo_rounds and not progress.stopped:
+        before = [replace(turn) for turn in held_out]
+        metrics = {"losses/explained_variance": explained_variance(turns)}
+        metrics |= update(agent, optimizer, turns, progress.passes, bar)
+        progress.passes += 1
+        freeze(agent, everything)
+        judge(everything, args)
+        metrics["charts/effective_turns"] = support = effective_turns(turns)
+        progress.gains.append(progress.gains[-1] + (estimate_gain(held_out, before) if held_out else 0.0))
+        if held_out:
+            metrics |= {"heldout/gain": progress.gains[-1], "heldout/explained_variance": explained_variance(held_out)}
+        rounds_since_best = len(progress.gains) - 1 - progress.best_round
+        if rounds_since_best == 0:
+            progress.best = snapshot(agent)
+        if rounds_since_best >= args.patience:
+            progress.stopped = f"{args.patience} round(s) brought no gain on the held-out episodes"
+        elif support < args.min_effective_turns:
+            progress.stopped = f"only {support:.0f} effective turns of the log still support the policy"
+        yield metrics
+
+
+def snapshot(agent: Agent) -> dict[str, Tensor]:
+    return {name: weight.detach().cpu().clone() for name, weight in agent.named_parameters() if weight.requires_grad}
+
+
+def train(args: Args, log: Log, data: Data, pool: Pool | None) -> dict[str, Any]:
+    run = RunFolder(Path(str(args.run_dir)), resume=bool(args.resume))
+    agent, optimizer, state = build(args, run)
+    agent.critic.requires_grad_(bool(log.returns()))
+    progress, size = Progress(**state.get("progress", {})), len(flatten(data.train))
+    if not state:
+        progress.evaluations["initial_eval"] = evaluate(agent, pool, "Before training")
+        run.write_episodes(log)
+    save(run, agent, optimizer, progress=vars(progress))
+
+    total = (args.bc_epochs + args.ppo_rounds) * size
+    with closing(Dashboard(run.path, progress.passes * size, total, vars(args))) as bar:
+        for phase in clone, improve:
+            bar.stamp(progress.passes * size)
+            for metrics in phase(agent, optimizer, data, progress, bar):
+                metrics = bar.stamp(progress.passes * size) | metrics
+                run.log(metrics, [])
+                bar.show(metrics)
+                save(run, agent, optimizer, progress=vars(progress))
+            if "bc_eval" not in progress.evaluations:
+                progress.evaluations["bc_eval"] = evaluate(agent, pool, "After cloning")
+
+    rounds, kept = len(progress.gains) - 1, progress.best_round
+    if rounds:
+        print(
+            f"Stopped after round {rounds}: {progress.stopped or 'the last'}. Keeping round {kept or '0, the clone'}."
+        )
+        agent.load_state_dict(progress.best, strict=False)
+    save(run, agent, optimizer, progress=vars(progress))
+    final_eval = evaluate(agent, pool, "After PPO") if kept else progress.evaluations["bc_eval"]
+    summary: Metrics = {"global_step": progress.passes * size, **progress.evaluations, "final_eval": final_eval}
+    summary |= {"data": log.summary(), "rounds": rounds, "kept_round": kept, "stopped": progress.stopped}
+    run.write_json("summary.json", summary)
+    return summary
+
+
+def main(args: Args) -> dict[str, Any]:
+    """Train as `args` say, and return what summary.json holds."""
+    settings.check(vars(args), torch.cuda.device_count())
+    args = args if args.data or args.env_id else replace(args, env_id=DEMO_ENV)
+    log, kwargs = open_log(args), parse_kwargs(args.env_kwargs)
+    with closing(Pool(args.env_id, kwargs, args.num_envs, args.seed)) if args.env_id else nullcontext() as pool:
+        prompter = resolve(args, log, pool)
+        if args.dry_run:
+            return dry_run(log, partial(tokenize, prompter), prompter.tokenizer.decode)
+        return train(prompter.args, log, split(log, partial(tokenize, prompter), args.held_out, args.seed), pool)
+
+
+def cli() -> None:
+    transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    with command():
+        main(settings.parse(Args))
+
+
+if __name__ == "__main__":
+    cli()

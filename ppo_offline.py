@@ -96,7 +96,7 @@ class Args:
     # Training
     bc_epochs: int = -1
     """passes of cloning, which also fit the critic; by default 1, or 3 if no PPO follows"""
-    ppo_rounds: int = 5
+    ppo_rounds: int = 4
     """most passes of PPO; 0 is plain cloning"""
     minibatch_size: int | None = None
     """turns in an optimiser step; by default a 32nd of the log, from 8 to 512"""
@@ -896,39 +896,37 @@ def clone(agent: Agent, optimizer: Optimizer, data: Data, progress: Progress, ba
 
 def improve(agent: Agent, optimizer: Optimizer, data: Data, progress: Progress, bar: Dashboard) -> Iterator[Metrics]:
     """Rounds of PPO, for as long as the log supports them. Yields each round's metrics."""
-    args, everything = agent.args, data.train + data.held_out
-    turns, held_out = flatten(data.train), flatten(data.held_out)
+    args, turns, held_out = agent.args, flatten(data.train), flatten(data.held_out)
     if progress.passes >= args.bc_epochs + args.ppo_rounds or progress.stopped:
         return
     if progress.passes == args.bc_epochs:
         agent.reference = {name: weight.detach().clone() for name, weight in agent.adapter.items()}
         progress.best = snapshot(agent)
-    with agent.starting_policy():
-        freeze(agent, everything)
+    if progress.passes == args.bc_epochs or not all(len(turn.behaviour) for turn in turns + held_out):
+        with agent.starting_policy():
+            freeze(agent, data.train + data.held_out)
     for turn in turns + held_out:
         turn.behaviour = turn.behaviour if len(turn.behaviour) else turn.logprobs
-    if progress.passes > args.bc_epochs:  # resumed: the clone is no longer the current policy
-        freeze(agent, everything)
-    judge(everything, args)
 
     while progress.passes < args.bc_epochs + args.ppo_rounds and not progress.stopped:
-        before = [replace(turn) for turn in held_out]
-        metrics = {"losses/explained_variance": explained_variance(turns)}
+        if progress.passes > args.bc_epochs:  # before the first round, the clone has just been frozen
+            freeze(agent, data.train + data.held_out)
+        judge(data.train + data.held_out, args)
+        support, before = effective_turns(turns), [replace(turn) for turn in held_out]
+        if support < args.min_effective_turns and progress.passes > args.bc_epochs:
+            progress.stopped = f"only {support:.0f} effective turns of the log still support the policy"
+            return
+        metrics = {"charts/effective_turns": support, "losses/explained_variance": explained_variance(turns)}
         metrics |= update(agent, optimizer, turns, progress.passes, bar)
         progress.passes += 1
-        freeze(agent, everything)
-        judge(everything, args)
-        metrics["charts/effective_turns"] = support = effective_turns(turns)
+        freeze(agent, data.held_out)
         progress.gains.append(progress.gains[-1] + (estimate_gain(held_out, before) if held_out else 0.0))
         if held_out:
-            metrics |= {"heldout/gain": progress.gains[-1], "heldout/explained_variance": explained_variance(held_out)}
-        rounds_since_best = len(progress.gains) - 1 - progress.best_round
-        if rounds_since_best == 0:
+            metrics |= {"heldout/gain": progress.gains[-1], "heldout/explained_variance": explained_variance(before)}
+        if progress.best_round == len(progress.gains) - 1:
             progress.best = snapshot(agent)
-        if rounds_since_best >= args.patience:
+        elif progress.best_round + args.patience < len(progress.gains):
             progress.stopped = f"{args.patience} round(s) brought no gain on the held-out episodes"
-        elif support < args.min_effective_turns:
-            progress.stopped = f"only {support:.0f} effective turns of the log still support the policy"
         yield metrics
 
 

@@ -17,10 +17,10 @@ import tyro
 from envs import Pool
 from envs.recording import play
 
-SCRIPT = Path(__file__).parents[1] / "ppo_offline.py"
+ROOT = Path(__file__).parents[1]
 BABYAI, GUESS = "BabyAI-GoToRedBallNoDists-v0", "GuessNumber-v0"
 SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --quantization none"
-METHODS = {"ppo": "", "filtered": "--min-return 0.001 --ppo-rounds 0"}  # in these games only a win pays
+FILTERED = "--min-return 0.001 --ppo-rounds 0"  # in these games only a win pays
 
 
 @dataclass
@@ -32,12 +32,12 @@ class Setting:
     bare: bool = False  # without `logprob` and `actions`, as outside logs come
 
 
-Row = Literal["babyai", "guess", "guess-bare", "babyai-expert"]
+Row = Literal["babyai", "guess", "guess-bare", "guess-expert"]
 ROWS: dict[Row, Setting] = {
     "babyai": Setting(BABYAI, 20_000),
     "guess": Setting(GUESS, 5000, SMOL),
     "guess-bare": Setting(GUESS, 5000, SMOL, bare=True),
-    "babyai-expert": Setting(BABYAI, 5000, random_share=0.3),
+    "guess-expert": Setting(GUESS, 2000, SMOL, random_share=0.3),
 }
 
 
@@ -52,23 +52,31 @@ def write_log(setting: Setting, seed: int, path: Path) -> None:
                 return
 
 
-def train(row: Row, method: str, seed: int, out: Path) -> Any:
-    folder, log, setting = out / f"{row}-{method}-{seed}", out / f"{row}-{method}-{seed}.jsonl", ROWS[row]
+def run(script: str, folder: Path, *flags: object) -> Any:
     if not (folder / "summary.json").exists():
-        flags = ["--resume", str(folder)]
-        if not (folder / "checkpoint.pt").exists():
-            write_log(setting, seed, log)
-            flags = f"--env-id {setting.env_id} --eval-episodes 500 --seed {seed} {setting.flags}".split()
-            flags += [*METHODS[method].split(), "--data", str(log), "--run-dir", str(folder)]
-        subprocess.run([sys.executable, SCRIPT, *flags], check=True)
+        flags = ("--resume", folder) if (folder / "checkpoint.pt").exists() else (*flags, "--run-dir", folder)
+        subprocess.run([sys.executable, ROOT / script, *map(str, flags)], check=True)
     return json.loads((folder / "summary.json").read_text())
+
+
+def compare(row: Row, seed: int, out: Path) -> tuple[Any, Any]:
+    """The summaries of offline PPO and of filtered cloning, on one log."""
+    setting, log = ROWS[row], out / f"{row}-{seed}.jsonl"
+    write_log(setting, seed, log)
+    training = ["--data", log, "--seed", seed, *setting.flags.split()]
+    evaluation = ["--env-id", setting.env_id, "--eval-episodes", 500]
+    ppo = run("ppo_offline.py", out / f"{row}-ppo-{seed}", *training, *evaluation)
+    # Trained without an environment, which spares a second evaluation of the untrained model.
+    run("ppo_offline.py", filtered := out / f"{row}-filtered-{seed}", *training, *FILTERED.split())
+    flags = ["--init-adapter", filtered / "adapter", "--total-timesteps", 0, "--seed", seed, *evaluation]
+    return ppo, run("ppo_multiturn.py", out / f"{row}-filtered-eval-{seed}", *flags)
 
 
 def main(rows: tuple[Row, ...] = ("babyai",), seeds: tuple[int, ...] = (1, 2, 3), out: Path = Path("runs")) -> None:
     out.mkdir(parents=True, exist_ok=True)
     table = ["| row | figure | log | cloning | filtered cloning | offline PPO | round kept |", "| --- " * 7 + "|"]
     for row in rows:
-        runs = [[train(row, method, seed, out) for method in METHODS] for seed in seeds]
+        runs = [compare(row, seed, out) for seed in seeds]
         results = [(ppo["data"], ppo["bc_eval"], filtered["final_eval"], ppo["final_eval"]) for ppo, filtered in runs]
         for figure in "success_rate", "mean_return":
             columns = [[result[figure] for result in column] for column in zip(*results, strict=True)]

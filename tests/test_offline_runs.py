@@ -136,8 +136,8 @@ def test_rounds_that_hurt_the_held_out_episodes_are_undone(tiny, tmp_path):
 
 def test_it_stops_when_few_turns_support_the_policy(tiny, gamble_log, tmp_path):
     summary = run_flags(*tiny, "--data", gamble_log, "--min-effective-turns", 550, "--run-dir", tmp_path)
-    *earlier, last = (row["charts/effective_turns"] for row in read_lines(tmp_path / "metrics.jsonl")[1:])
-    assert "effective turns" in summary["stopped"] and last < 550 and all(count >= 550 for count in earlier)
+    assert all(row["charts/effective_turns"] >= 550 for row in read_lines(tmp_path / "metrics.jsonl")[1:])
+    assert int(re.match(r"only (\d+) effective turns", summary["stopped"])[1]) < 550 and summary["rounds"] < 4
 
 
 def test_long_replies_keep_weight_one_and_are_held_by_kl(tiny, tmp_path):

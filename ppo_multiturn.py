@@ -41,6 +41,7 @@ from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from envs import Dashboard, Episode, Message, Pool, RunFolder, UsageError, command, parse_kwargs, settings
+from envs.errors import EnvironmentFailure, loading
 
 
 @dataclass
@@ -52,6 +53,10 @@ class Args:
     """a registered id, module:Id-v0, or path/to/file.py:ClassName"""
     env_kwargs: str = "{}"
     """a JSON object of arguments for the environment"""
+    env_workers: int = 0
+    """processes that run the environments side by side, at most one each; 0 runs them in this one"""
+    env_timeout: float = 120
+    """seconds that a step or reset may take in a worker before it is restarted"""
 
     # The policy
     model: str = "google/flan-t5-small"
@@ -66,6 +71,8 @@ class Args:
     """score the listed actions, or generate free text; auto scores when the environment lists actions"""
     length_normalize: bool = False
     """score an action by its mean token log-probability, not the sum"""
+    chat_template: str | None = None
+    """a Jinja template in place of the model's; by default what the environment asks for"""
     history_turns: int | None = None
     """earlier turns in the context, -1 for all; by default what the environment asks for, or all"""
     max_context_tokens: int = 2048
@@ -187,6 +194,7 @@ class Prompter:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         self.args, self.tokenizer = args, tokenizer
         self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        tokenizer.chat_template = args.chat_template or tokenizer.chat_template
         if not tokenizer.chat_template:
             start = "{{ bos_token }}" if tokenizer.bos_token_id in tokenizer.encode("") else ""
             tokenizer.chat_template = start + PLAIN_LAYOUT + ("{{ eos_token }}" if config.is_encoder_decoder else "")
@@ -289,15 +297,6 @@ class PrefixTree:
         for number, (keys, values) in enumerate(zip(self.layers[::2], self.layers[1::2], strict=True)):
             cache.update(keys[:, rows].transpose(0, 1), values[:, rows].transpose(0, 1), number)
         return cache
-
-
-@contextmanager
-def loading(model: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        advice = "Give --model the Hugging Face name or the folder of a causal or encoder-decoder language model."
-        raise UsageError(f"Cannot load {model}: {''.join(str(error).splitlines()[:1])} {advice}") from error
 
 
 def load_config(model: str) -> Any:
@@ -820,6 +819,7 @@ def resolve(args: Args, pool: Pool) -> Args:
         resolve_machine(args, causal_rate=1e-4),
         action_mode=mode,
         critic_warmup=warmup or 0,
+        chat_template=args.chat_template or pool.preference("chat_template", None),
         history_turns=pool.preference("history_turns", -1) if args.history_turns is None else args.history_turns,
         max_new_tokens=args.max_new_tokens or pool.preference("max_new_tokens", 64),
     )
@@ -854,6 +854,7 @@ def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) 
         "charts/episodic_return": recent.get("mean_return"),
         "charts/episodic_length": recent.get("mean_length"),
         "charts/episodes": len(finished),
+        "charts/env_failures": pool.failures,
         "charts/invalid_rate": np.mean([turn.invalid for turn in turns]),
         "charts/overflow_rate": np.mean([turn.overflowed for turn in turns]),
         "charts/tokens_per_turn": (agent.tokens_computed - tokens_before) / len(turns),
@@ -889,7 +890,11 @@ def train(args: Args, pool: Pool) -> dict[str, Any]:
 
     with closing(Dashboard(run.path, progress.global_step, iterations * batch_size, vars(args))) as dashboard:
         while progress.iteration < iterations:
-            metrics, finished = iterate(agent, optimizer, pool, progress)
+            try:
+                metrics, finished = iterate(agent, optimizer, pool, progress)
+            except EnvironmentFailure as failure:  # raised while playing, so the weights are those of the last update
+                save(run, agent, optimizer, progress=vars(progress), pool=pool.state_dict())
+                raise EnvironmentFailure(f"{failure}\nThe run is saved. Continue with --resume {run.path}") from None
             run.log(metrics, finished)
             dashboard.show(metrics)
             if progress.iteration % args.save_every == 0 or progress.iteration == iterations:
@@ -904,7 +909,8 @@ def train(args: Args, pool: Pool) -> dict[str, Any]:
 def main(args: Args) -> dict[str, Any]:
     """Train as `args` say, and return what summary.json holds."""
     check(args)
-    with closing(Pool(args.env_id, parse_kwargs(args.env_kwargs), args.num_envs, args.seed)) as pool:
+    kwargs = parse_kwargs(args.env_kwargs)
+    with closing(Pool(args.env_id, kwargs, args.num_envs, args.seed, args.env_workers, args.env_timeout)) as pool:
         args = resolve(args, pool)
         settings.check_resume(vars(args))
         return train(args, pool)

@@ -42,6 +42,7 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 from envs import Dashboard, Episode, Log, Message, Pool, Record, RunFolder, UsageError, command, parse_kwargs, settings
+from envs.errors import loading
 from envs.log_settings import DEMO_ENV, open_log, settle
 from envs.logs import is_trained
 from envs.tokenized import Split, dry_run, split
@@ -84,6 +85,8 @@ class Args:
     """score the listed actions, or generate free text; auto scores when every logged reply is a listed action"""
     length_normalize: bool = False
     """score an action by its mean token log-probability, not the sum"""
+    chat_template: str | None = None
+    """a Jinja template in place of the model's; by default what the environment asks for"""
     history_turns: int | None = None
     """earlier turns in the context, -1 for all; by default what the log or the environment asks for, or all"""
     max_context_tokens: int = 2048
@@ -96,7 +99,7 @@ class Args:
     # Training
     bc_epochs: int = -1
     """passes of cloning, which also fit the critic; by default 1, or 3 if no PPO follows"""
-    ppo_rounds: int = 4
+    ppo_rounds: int = 5
     """most passes of PPO; 0 is plain cloning"""
     minibatch_size: int | None = None
     """turns in an optimiser step; by default a 32nd of the log, from 8 to 512"""
@@ -115,7 +118,7 @@ class Args:
     max_weight: float | None = None
     """cap on a turn's weight, proximal / behaviour; 0 leaves all at 1. By default 2, or 0 where replies are long"""
     kl_coef: float | None = None
-    """penalty on KL to the behaviour policy; by default 0, or 0.5 where the weights are left at 1"""
+    """penalty on KL to the behaviour policy; by default 0.03, or 0.5 where the weights are left at 1"""
     vf_coef: float = 0.5
     """weight of the value loss"""
     max_grad_norm: float = 1.0
@@ -140,6 +143,8 @@ class Args:
     """episodes played with the starting, the cloned and the final policy; 0 skips them"""
     num_envs: int = 16
     """environments that play them side by side"""
+    env_workers: int = 0
+    """processes that run those environments; 0 runs them in this one"""
     eval_greedy: bool = False
     """evaluate the most likely action instead of sampling"""
     run_dir: str | None = None
@@ -195,6 +200,7 @@ class Prompter:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         self.args, self.tokenizer = args, tokenizer
         self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        tokenizer.chat_template = args.chat_template or tokenizer.chat_template
         if not tokenizer.chat_template:
             start = "{{ bos_token }}" if tokenizer.bos_token_id in tokenizer.encode("") else ""
             tokenizer.chat_template = start + PLAIN_LAYOUT + ("{{ eos_token }}" if config.is_encoder_decoder else "")
@@ -297,15 +303,6 @@ class PrefixTree:
         for number, (keys, values) in enumerate(zip(self.layers[::2], self.layers[1::2], strict=True)):
             cache.update(keys[:, rows].transpose(0, 1), values[:, rows].transpose(0, 1), number)
         return cache
-
-
-@contextmanager
-def loading(model: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        advice = "Give --model the Hugging Face name or the folder of a causal or encoder-decoder language model."
-        raise UsageError(f"Cannot load {model}: {''.join(str(error).splitlines()[:1])} {advice}") from error
 
 
 def load_config(model: str) -> Any:
@@ -862,15 +859,17 @@ def resolve_machine(args: Args, causal_rate: float) -> Args:
 
 def resolve(args: Args, log: Log, pool: Pool | None) -> Prompter:
     """Settle every setting that was left to the log or the environment. The prompter holds the result."""
+    args = resolve_machine(args, causal_rate=4e-4)
+    args.chat_template = args.chat_template or (pool.preference("chat_template", None) if pool else None)
     with loading(args.model):
-        prompter = Prompter(args := resolve_machine(args, causal_rate=4e-4), load_config(args.model))
+        prompter = Prompter(args, load_config(args.model))
     lengths = [len(prompter.encode(prompter.quote(reply["content"]))) + 1 for reply in log.replies()]
     prompter.args = args = replace(args, **settle(args, log, pool, lengths))
     args.minibatch_size = args.minibatch_size or min(max(len(lengths) // 32, 8), 512)
     if args.max_weight is None:
         args.max_weight = 2.0 if args.action_mode == "score" or np.mean(lengths) <= SHORT_REPLY else 0.0
     if args.kl_coef is None:
-        args.kl_coef = 0.0 if args.max_weight else 0.5
+        args.kl_coef = 0.03 if args.max_weight else 0.5
     if args.ppo_rounds and not args.max_weight:
         print(f"Every turn has weight 1, and a KL penalty of {args.kl_coef} holds the policy.")
     settings.check_resume(vars(args))
@@ -975,7 +974,8 @@ def main(args: Args) -> dict[str, Any]:
     settings.check(vars(args), torch.cuda.device_count())
     args = args if args.data or args.env_id else replace(args, env_id=DEMO_ENV)
     log, kwargs = open_log(args), parse_kwargs(args.env_kwargs)
-    with closing(Pool(args.env_id, kwargs, args.num_envs, args.seed)) if args.env_id else nullcontext() as pool:
+    pool = Pool(args.env_id, kwargs, args.num_envs, args.seed, args.env_workers) if args.env_id else None
+    with closing(pool) if pool else nullcontext():
         prompter = resolve(args, log, pool)
         if args.dry_run:
             return dry_run(log, partial(tokenize, prompter), prompter.tokenizer.decode)

@@ -1,9 +1,10 @@
 """Text environments, the pool that plays them, and the logs they leave. Nothing here imports torch.
 
-`make`, `match_action` and `UsageError` are for your own code. The rest serves the two scripts.
+`make`, `match_action`, `choose_task`, `Described` and `Prompts` are for your own code. The rest serves the scripts.
 """
 
 from envs.command import command
+from envs.contract import choose_task
 from envs.dashboard import Dashboard
 from envs.episodes import Episode, Message, Record
 from envs.errors import UsageError
@@ -11,17 +12,22 @@ from envs.loader import make, parse_kwargs
 from envs.logs import Log
 from envs.parsing import match_action
 from envs.pool import Pool
+from envs.prompts import Prompts
 from envs.runs import RunFolder
+from envs.worded import Described
 
 __all__ = [
     "Dashboard",
+    "Described",
     "Episode",
     "Log",
     "Message",
     "Pool",
+    "Prompts",
     "Record",
     "RunFolder",
     "UsageError",
+    "choose_task",
     "command",
     "make",
     "match_action",

@@ -1,14 +1,20 @@
 """Work with an environment, without a model."""
 
 import json
+import textwrap
 from contextlib import closing
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import gymnasium as gym
 import tyro
 from tqdm import tqdm
 
-from envs import Pool, UsageError, command, parse_kwargs
+from envs import Pool, UsageError, command, contract, make, parse_kwargs
+from envs.checkup import check_up
+from envs.loader import OWN, WORDED
 from envs.recording import Policy, play
 
 
@@ -52,6 +58,63 @@ def record(
     print(f"return {total / episodes:.2f}.")
 
 
+def list_ids() -> None:
+    """Show the ids that --env-id takes."""
+    for env_id, entry_point in OWN.items():
+        module = import_module(entry_point.split(":")[0])
+        print(f"{env_id:24}{str(module.__doc__).splitlines()[0]}")
+    for start, wording in WORDED.items():
+        ids = [env_id for env_id, spec in gym.registry.items() if str(spec.entry_point).startswith(start)]
+        print(
+            textwrap.fill(" ".join(ids), 120, initial_indent=f"\n{wording.__name__} in words: ", break_on_hyphens=False)
+        )
+    print("\nAlso module:Id-v0, and path/to/file.py:ClassName.")
+
+
+def play_by_hand(env_id: str, env_kwargs: str = "{}", seed: int = 1) -> None:
+    """Be the agent for one episode. Type ? for the expert's action.
+
+    Args:
+        env_id: a registered id, module:Id-v0, or path/to/file.py:ClassName
+        env_kwargs: a JSON object of arguments for the environment
+        seed: chooses the episode; from 1000000000 up, one for evaluation
+    """
+    if not 0 <= seed < 2**32:
+        raise UsageError("--seed must be at least 0 and under 2**32.")
+    with closing(make(env_id, **parse_kwargs(env_kwargs))) as env:
+        episode = contract.start(env, seed)
+        print(*(message["content"] for message in episode.messages), sep="\n\n")
+        while not episode.done:
+            if actions := episode.actions:
+                print(f"Actions: {' | '.join(actions[:30])}", f"... {len(actions)} in all" if len(actions) > 30 else "")
+            try:
+                reply = input("> ")
+            except EOFError:
+                return
+            if reply.strip() == "?":
+                print(f"The expert says: {contract.expert_action(env)}" if contract.has_expert(env) else "No expert.")
+                continue
+            episode.add({"content": reply}, step := contract.step(env, reply))
+            print(f"{step.observation}\n(reward {step.reward:g}{', not an action' * step.invalid})")
+    ending = "terminated" if episode.terminated else "truncated"
+    print(f"The episode {ending} {'in success' if episode.success else 'without success'}, return {episode.reward:g}.")
+
+
+def check(env_id: str, env_kwargs: str = "{}", episodes: int = 20) -> None:
+    """Test the contract and seeding, and measure baselines, speed and context length.
+
+    Args:
+        env_id: a registered id, module:Id-v0, or path/to/file.py:ClassName
+        env_kwargs: a JSON object of arguments for the environment
+        episodes: how many for each baseline
+    """
+    if episodes < 1:
+        raise UsageError("--episodes must be at least 1.")
+    with closing(Pool(env_id, parse_kwargs(env_kwargs), 1, seed=0)) as pool:
+        check_up(pool, episodes)
+
+
 if __name__ == "__main__":
+    commands: dict[str, Any] = {"list": list_ids, "play": play_by_hand, "check": check, "record": record}
     with command(interrupted=""):
-        tyro.extras.subcommand_cli_from_dict({"record": record}, prog="python -m envs", description=__doc__)
+        tyro.extras.subcommand_cli_from_dict(commands, prog="python -m envs", description=__doc__)

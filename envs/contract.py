@@ -1,18 +1,34 @@
 """Reset and step one environment, holding it to the text contract."""
 
 import math
+import random
 import reprlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import gymnasium as gym
+import numpy as np
 
-from envs.episodes import Episode, Message
+from envs.episodes import Episode, Step
 from envs.errors import UsageError
 
-MAX_EPISODE_TURNS = 5000  # truncates an episode that would never end; above every built-in step limit
+FIRST_EVAL_SEED = 1_000_000_000  # training seeds stay below it
+Task = TypeVar("Task")
+
+
+def choose_task(seed: int | None, training: Sequence[Task], evaluation: Sequence[Task]) -> Task:
+    """The task for a seed: drawn from the training ones, or for an evaluation seed the next unseen one in order."""
+    evaluating = seed is not None and seed >= FIRST_EVAL_SEED
+    if not (evaluation if evaluating else training):
+        raise UsageError(f"The environment has no {'evaluation' if evaluating else 'training'} tasks.")
+    if seed is not None and evaluating:
+        return evaluation[(seed - FIRST_EVAL_SEED) % len(evaluation)]
+    return random.Random(seed).choice(training)
 
 
 def start(env: gym.Env[str, str], seed: int) -> Episode:
+    random.seed(seed)  # for environments that draw from the global generators
+    np.random.seed(seed)
     observation, info = _unpack(env.reset(seed=seed), "reset", "observation, info")
     messages = [{"role": "user", "content": _text(observation, "observation")}]
     if instructions := info.get("instructions"):
@@ -20,32 +36,29 @@ def start(env: gym.Env[str, str], seed: int) -> Episode:
     return Episode(seed, messages, _actions(info), history_turns=preference(env, "history_turns"))
 
 
-def preference(env: gym.Env[str, str], name: str) -> int | None:
+def preference(env: gym.Env[str, str], name: str) -> Any:
     """A setting that the environment states as an attribute."""
     value = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    return None if value is None else int(value)
+    return value if value is None or isinstance(value, str) else int(value)
+
+
+def has_expert(env: gym.Env[str, str]) -> bool:
+    return env.has_wrapper_attr("expert_action")
 
 
 def expert_action(env: gym.Env[str, str]) -> str:
-    if not env.has_wrapper_attr("expert_action"):
+    if not has_expert(env):
         raise UsageError("This environment has no expert. Give it an expert_action method, or use --policy random.")
     return _text(env.get_wrapper_attr("expert_action")(), "expert action")
 
 
-def advance(env: gym.Env[str, str], episode: Episode, reply: Message) -> None:
-    """Take one real step with the reply's content, and add both the reply and its answer to the episode."""
+def step(env: gym.Env[str, str], reply: str) -> Step:
     observation, reward, terminated, truncated, info = _unpack(
-        env.step(reply["content"]), "step", "observation, reward, terminated, truncated, info"
+        env.step(reply), "step", "observation, reward, terminated, truncated, info"
     )
-    message = {"role": "assistant", **reply, "reward": _reward(reward)}
-    if info.get("invalid"):
-        message["invalid"] = True
-    episode.messages += [message, {"role": "user", "content": _text(observation, "observation")}]
-    episode.actions = _actions(info)
-    episode.terminated = bool(terminated)
-    episode.truncated = not terminated and bool(truncated or len(episode.messages) > 2 * MAX_EPISODE_TURNS)
-    if episode.done:
-        episode.success = bool(info.get("success", episode.reward > 0))
+    success = None if info.get("success") is None else bool(info["success"])
+    observation, invalid = _text(observation, "observation"), bool(info.get("invalid"))
+    return Step(observation, _reward(reward), bool(terminated), bool(truncated), _actions(info), invalid, success)
 
 
 def _unpack(result: Any, method: str, fields: str) -> tuple[Any, ...]:

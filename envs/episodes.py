@@ -1,13 +1,26 @@
 """An episode, and the JSON line that logs it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
+MAX_EPISODE_TURNS = 5000  # truncates an episode that would never end; above every built-in step limit
 
 # `role` and `content`; an assistant's message also has `reward` and may have `logprob`, `actions` and `invalid`.
 Message = dict[str, Any]
 Record = dict[str, Any]  # an episode as a line of a log holds it
+
+
+class Step(NamedTuple):
+    """An environment's answer to a reply."""
+
+    observation: str
+    reward: float
+    terminated: bool
+    truncated: bool
+    actions: list[str]
+    invalid: bool = False
+    success: bool | None = None
 
 
 @dataclass
@@ -21,6 +34,7 @@ class Episode:
     truncated: bool = False
     success: bool = False
     history_turns: int | None = None  # what the environment asks for, so that a log alone gives a sensible run
+    failure: str | None = None  # the traceback of an environment that did not answer the last reply
 
     @property
     def done(self) -> bool:
@@ -34,8 +48,22 @@ class Episode:
     def reward(self) -> float:
         return float(sum(reply["reward"] for reply in self.replies))
 
+    def add(self, reply: Message, step: Step) -> None:
+        message = {"role": "assistant", **reply, "reward": step.reward} | ({"invalid": True} if step.invalid else {})
+        self.messages += [message, {"role": "user", "content": step.observation}]
+        self.actions, self.terminated = step.actions, step.terminated
+        self.truncated = not step.terminated and (step.truncated or len(self.messages) > 2 * MAX_EPISODE_TURNS)
+        if self.done:
+            self.success = self.reward > 0 if step.success is None else step.success
+
+    def fail(self, reply: Message, failure: str) -> None:
+        """End as truncated, with nothing changed: the reply is neither blamed nor rewarded for the failure."""
+        self.add(reply, Step(self.messages[-1]["content"], 0.0, False, True, self.actions, success=False))
+        self.failure = failure
+
     def record(self) -> Record:
         """One line of an episode log."""
+        optional = {"history_turns": self.history_turns, "failure": self.failure}
         return {
             "format_version": FORMAT_VERSION,
             "seed": self.seed,
@@ -43,7 +71,7 @@ class Episode:
             "success": self.success,
             "terminated": self.terminated,
             "truncated": self.truncated,
-            **({} if self.history_turns is None else {"history_turns": self.history_turns}),
+            **{key: value for key, value in optional.items() if value is not None},
             "messages": self.messages,
         }
 

@@ -1,6 +1,8 @@
 """What users can fix themselves: an error if the run cannot go on, a warning if it can."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -10,6 +12,22 @@ class UsageError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))  # quoted library errors often span lines
+
+
+class EnvironmentFailure(UsageError):
+    """An environment raised, exited or hung. The message holds its traceback."""
+
+    def __init__(self, message: str) -> None:
+        Exception.__init__(self, message)
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        advice = "Give --model the Hugging Face name or the folder of a causal or encoder-decoder language model."
+        raise UsageError(f"Cannot load {model}: {''.join(str(error).splitlines()[:1])} {advice}") from error
 
 
 def warn(message: str) -> None:

@@ -18,7 +18,7 @@ def read_records(path: Path, is_record: Callable[[Any], bool]) -> Iterator[tuple
         # One character a byte, until a record is cut out: decoded whole, one emoji makes a text four times as big.
         text = path.read_text("latin-1").rstrip(" \t\n")
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Correct --data.") from error
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Correct the path.") from error
     line, counted = 1, 0
     try:
         for start, end in _spans(text, is_record):
@@ -31,7 +31,7 @@ def read_records(path: Path, is_record: Callable[[Any], bool]) -> Iterator[tuple
         found = text[max(error.pos - 20, text.rfind("\n", 0, error.pos) + 1) : error.pos + 60].split("\n")[0]
         raise UsageError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')}) near {found!a}. "
-            "A log is JSON or JSON Lines, saved as UTF-8."
+            "Save it as JSON or JSON Lines, in UTF-8."
         ) from error
     except UnicodeDecodeError as error:
         raise UsageError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from error

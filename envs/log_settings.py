@@ -28,7 +28,7 @@ def open_log(args: Any) -> Log:
 
 def settle(args: Any, log: Log, pool: Pool | None, lengths: list[int]) -> dict[str, Any]:
     """The settings that were left to the log or, failing that, the environment. `lengths` are those of its replies."""
-    prefers: Callable[[str, int], int] = pool.preference if pool else lambda _, default: default
+    prefers: Callable[[str, Any], Any] = pool.preference if pool else lambda _, default: default
     mode, rounds = _action_mode(args.action_mode, log), args.ppo_rounds
     if rounds and len(set(returns := log.returns())) == 1:
         warn(f"Every return is equal ({returns[0]:g}), so PPO has nothing to compare. This run only clones.")

@@ -20,3 +20,11 @@ def match_action(reply: str, actions: Sequence[str]) -> str | None:
 
 def _words(text: str) -> str:
     return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
+
+
+def command_in(reply: str, actions: Sequence[str]) -> str:
+    """The line that a reply types into a game's own parser, spelt as the game lists it if it does."""
+    if reply in actions:
+        return reply
+    line = next(iter(action_part(reply).strip(" \t\r\n*`").splitlines()), "").strip(" \t>*`'\".")
+    return next((action for action in actions if _words(action) == _words(line)), line)

@@ -1,45 +1,59 @@
 """Play many environments side by side, for training and for evaluation."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict
 from typing import Any
 
 from tqdm import tqdm
 
 from envs import contract
+from envs.contract import FIRST_EVAL_SEED
 from envs.episodes import Episode, Message, summarize
 from envs.errors import warn
-from envs.loader import make
-
-FIRST_EVAL_SEED = 1_000_000_000  # training seeds stay below it
+from envs.host import Host
+from envs.slots import Slot
+from envs.worker import Worker
 
 
 class Pool:
     """`episodes[i]` is the training episode in progress in environment i."""
 
-    def __init__(self, env_id: str, env_kwargs: dict[str, Any], size: int, seed: int) -> None:
-        self.envs = [make(env_id, **env_kwargs) for _ in range(size)]
+    def __init__(
+        self, env_id: str, env_kwargs: dict[str, Any], size: int, seed: int, workers: int = 0, timeout: float = 120
+    ) -> None:
+        self.workers = [Worker(env_id, env_kwargs, timeout) for _ in range(min(workers, size))]
+        self.hosts: list[Host | Worker] = [*self.workers] or [Host(env_id, env_kwargs)]
+        self.slots = [Slot(number, self.hosts[number % len(self.hosts)]) for number in range(size)]
+        self._threads = [ThreadPoolExecutor(1) for _ in self.workers]  # each only waits for its worker
         self.next_seed = seed * 1_000_003
-        self.episodes = [self._start(slot) for slot in range(size)]
         self._latest: list[list[Episode]] = [[] for _ in range(size)]
         self._finished: list[list[Episode]] = [[] for _ in range(size)]
+        try:
+            self.episodes = list(self._start(list(range(size))).values())
+        except BaseException:
+            self.close()
+            raise
 
-    def preference(self, name: str, default: int) -> int:
+    @property
+    def failures(self) -> int:
+        return sum(slot.failures for slot in self.slots)
+
+    def preference(self, name: str, default: Any) -> Any:
         """A setting that the environment states as an attribute, such as `history_turns`."""
-        value = contract.preference(self.envs[0], name)
+        value = self.slots[0].call(contract.preference, name)
         return default if value is None else value
 
     def expert_action(self, slot: int) -> str:
-        return contract.expert_action(self.envs[slot])
+        return self.slots[slot].call(contract.expert_action)
 
     def step(self, replies: list[Message]) -> list[Episode]:
         """Give each environment its reply. Returns the episodes stepped; new ones replace those that ended."""
         stepped = list(self.episodes)
-        for slot, (episode, reply) in enumerate(zip(stepped, replies, strict=True)):
-            contract.advance(self.envs[slot], episode, reply)
-            if episode.done:
-                self._finished[slot].append(episode)
-                self.episodes[slot] = self._start(slot)
+        self._each(Slot.advance, dict(enumerate(zip(stepped, replies, strict=True))))
+        for slot, episode in self._start([slot for slot, episode in enumerate(stepped) if episode.done]).items():
+            self._finished[slot].append(stepped[slot])
+            self.episodes[slot] = episode
         return stepped
 
     def report(self) -> tuple[list[Episode], dict[str, float]]:
@@ -50,7 +64,7 @@ class Pool:
         """
         finished = [episode for group in self._finished for episode in group]
         self._latest = [new or old for new, old in zip(self._finished, self._latest, strict=True)]
-        self._finished = [[] for _ in self.envs]
+        self._finished = [[] for _ in self.slots]
         return finished, summarize(self._latest) if all(self._latest) else {}
 
     def evaluate(
@@ -61,25 +75,27 @@ class Pool:
         playing: dict[int, Episode] = {}
         with tqdm(total=count, desc="Evaluating", unit=" episodes", leave=False, disable=None) as bar:
             while playing or len(episodes) < count:
-                for slot, env in enumerate(self.envs):
-                    if slot not in playing and len(episodes) < count:
-                        playing[slot] = contract.start(env, FIRST_EVAL_SEED + len(episodes))
-                        episodes.append(playing[slot])
-                for slot, reply in zip(list(playing), policy(list(playing.values())), strict=True):
-                    contract.advance(self.envs[slot], playing[slot], reply)
-                    if playing[slot].done:
-                        del playing[slot]
-                        bar.update()
-        self.episodes = [contract.start(env, old.seed) for env, old in zip(self.envs, self.episodes, strict=True)]
+                free = [slot for slot in range(len(self.slots)) if slot not in playing][: count - len(episodes)]
+                started = self._each(Slot.start, {s: (FIRST_EVAL_SEED + n,) for n, s in enumerate(free, len(episodes))})
+                episodes += started.values()
+                playing |= started
+                replies = zip(playing.items(), policy(list(playing.values())), strict=True)
+                self._each(Slot.advance, {slot: (episode, reply) for (slot, episode), reply in replies})
+                playing = {slot: episode for slot, episode in playing.items() if not episode.done}
+                bar.update(len(episodes) - len(playing) - bar.n)
+        self.episodes = list(self._each(Slot.start, {n: (old.seed,) for n, old in enumerate(self.episodes)}).values())
         result = {"episodes": count, **summarize([episodes])}
         scores = "success {success_rate:.2f}, return {mean_return:.2f}".format(**result)
-        tqdm.write(f"{label}: {scores} on {count} new episodes.")
+        failed = sum(episode.failure is not None for episode in episodes)
+        note = f" The environment failed in {failed}, which count as losses." if failed else ""
+        tqdm.write(f"{label}: {scores} on {count} new episodes.{note}")
         return result
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data for a checkpoint, to be taken after a report."""
         return {
             "next_seed": self.next_seed,
+            "failures": [slot.failures for slot in self.slots],
             "episodes": [asdict(episode) for episode in self.episodes],
             "latest": [[asdict(episode) for episode in group] for group in self._latest],
         }
@@ -88,24 +104,34 @@ class Pool:
         """Restore the episodes in progress by replaying their seeds and replies."""
         self.next_seed = state["next_seed"]
         self._latest = [[Episode(**episode) for episode in group] for group in state["latest"]]
-        saved = [Episode(**episode) for episode in state["episodes"]]
-        lost = [slot for slot, episode in enumerate(saved) if not self._replays(slot, episode)]
-        self.episodes = [self._start(slot) if slot in lost else episode for slot, episode in enumerate(saved)]
-        if lost:
-            warn(f"{len(lost)} episodes did not replay from their seeds and were reset.")
+        for slot, failures in zip(self.slots, state["failures"], strict=True):
+            slot.failures = failures
+        self.episodes = [Episode(**episode) for episode in state["episodes"]]
+        going = {slot: (episode,) for slot, episode in enumerate(self.episodes) if not episode.done}
+        replayed = self._each(Slot.replays, going)
+        for slot, episode in self._start([slot for slot in range(len(self.slots)) if not replayed.get(slot)]).items():
+            self.episodes[slot] = episode
+        if lost := len(going) - sum(replayed.values()):
+            warn(f"{lost} episodes did not replay from their seeds and were reset.")
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        for worker in self.workers:
+            worker.hang_up()
+        for thread in self._threads:
+            thread.shutdown(cancel_futures=True)
+        for host in self.hosts:
+            host.close()
 
-    def _start(self, slot: int) -> Episode:
-        self.next_seed += 1
-        return contract.start(self.envs[slot], self.next_seed % FIRST_EVAL_SEED)
+    def _start(self, slots: list[int]) -> dict[int, Episode]:
+        seeds = {slot: (seed % FIRST_EVAL_SEED,) for seed, slot in enumerate(slots, self.next_seed + 1)}
+        self.next_seed += len(slots)
+        return self._each(Slot.start, seeds)
 
-    def _replays(self, slot: int, saved: Episode) -> bool:
-        replay = contract.start(self.envs[slot], saved.seed)
-        for reply in saved.replies:
-            if replay.done or replay.messages != saved.messages[: len(replay.messages)]:
-                return False
-            contract.advance(self.envs[slot], replay, reply)
-        return replay == saved
+    def _each(self, method: Callable[..., Any], calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call a method of some slots, in all workers at once."""
+        if not self.workers:
+            return {slot: method(self.slots[slot], *args) for slot, args in calls.items()}
+        threads = self._threads
+        futures = {n: threads[n % len(threads)].submit(method, self.slots[n], *args) for n, args in calls.items()}
+        wait(futures.values())
+        return {slot: future.result() for slot, future in futures.items()}

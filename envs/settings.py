@@ -12,14 +12,20 @@ from typing import Any, TypeVar
 import tyro
 
 from envs.errors import UsageError
+from envs.loader import parse_kwargs
 
 Args = TypeVar("Args")
 
 COUNTS = "num_envs num_steps num_minibatches minibatch_size update_epochs save_every lora_rank patience"
 AT_LEAST_ONE = f"{COUNTS} micro_batch_tokens max_context_tokens max_new_tokens".split()
-LOWEST = dict.fromkeys(AT_LEAST_ONE, 1) | {"history_turns": -1, "bc_epochs": -1, "min_return": -sys.maxsize}
+LOWEST = dict.fromkeys(AT_LEAST_ONE, 1) | {
+    "history_turns": -1,
+    "bc_epochs": -1,
+    "env_timeout": 0.01,
+    "min_return": -sys.maxsize,
+}
 SHARES = ("gamma", "gae_lambda", "held_out")
-MACHINE = "device micro_batch_tokens activation_checkpointing"
+MACHINE = "device micro_batch_tokens activation_checkpointing env_workers env_timeout"
 FREE_ON_RESUME = f"{MACHINE} resume run_dir total_timesteps ppo_rounds save_every track dry_run".split()
 # An adapter is the same policy, and its critic means the same, only under these settings. So they are saved with it.
 POLICY = "model quantization action_mode length_normalize history_turns max_context_tokens max_new_tokens stop"
@@ -39,6 +45,10 @@ def parse(kind: type[Args], argv: Sequence[str] | None = None) -> Args:
             del saved["env_id"], saved["env_kwargs"]
         elif ":" in trained_on and unnamed:  # a downloaded adapter must not pick code to run
             raise UsageError(f"This adapter's environment is custom code. Name it with --env-id {trained_on}.")
+        elif ":" in str(list(parse_kwargs(saved["env_kwargs"]).values())) and given["env_kwargs"] == "{}":
+            raise UsageError(
+                f"This adapter's environment settings may name code. Give --env-kwargs '{saved['env_kwargs']}'."
+            )
     return tyro.cli(kind, args=argv, default=kind(**saved))
 
 

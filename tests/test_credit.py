@@ -81,7 +81,7 @@ def test_each_turn_is_one_real_step_with_the_actions_listed_then(model_dir):
     listed = [[agent.prompter.reply_text(ids) for ids in turn.candidates] for turn in turns]
     assert listed[:3] == [reply["actions"] for reply in episode.replies]
     assert listed[:3] == [["go", "wait"], ["red 0", "blue 0"], ["red 1", "blue 1"]]
-    assert pool.envs[0].heard == [own[turn.taken][0] for own, turn in zip(listed, turns, strict=True)]
+    assert pool.hosts[0].envs[0].heard == [own[turn.taken][0] for own, turn in zip(listed, turns, strict=True)]
 
 
 def test_reward_scale_leaves_the_log_alone(model_dir):

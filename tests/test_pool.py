@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny import TOY
 
-from envs import Pool, UsageError, contract
+from envs import Pool, UsageError, episodes, make
 
 
 def first_action(episodes):
@@ -54,7 +54,8 @@ def test_figures_do_not_favour_the_short_episodes():
 def test_evaluation_plays_the_same_unseen_episodes_to_their_ends(size):
     pool, seeds = Pool(f"{TOY}:Coin", {}, size, seed=size), set()
     result = pool.evaluate(lambda episodes: seeds.update(e.seed for e in episodes) or first_action(episodes), 40)
-    wins = sum(pool.envs[0].reset(seed=seed) and pool.envs[0].wins for seed in seeds)
+    coin = make(f"{TOY}:Coin")
+    wins = sum(coin.reset(seed=seed) and coin.wins for seed in seeds)
     assert seeds == set(range(10**9, 10**9 + 40)) and all(episode.seed < 10**9 for episode in pool.episodes)
     expected = {"success_rate": wins / 40, "mean_return": wins / 40, "mean_length": 20 - 19 * wins / 40}
     assert result == pytest.approx({"episodes": 40, **expected})
@@ -81,7 +82,7 @@ def test_an_episode_that_does_not_replay_is_reset_with_a_warning(capsys):
 
 
 def test_an_endless_episode_is_truncated(monkeypatch):
-    monkeypatch.setattr(contract, "MAX_EPISODE_TURNS", 5)
+    monkeypatch.setattr(episodes, "MAX_EPISODE_TURNS", 5)
     assert Pool(f"{TOY}:Scripted", {"rewards": [0] * 9}, 1, seed=0).evaluate(first_action, 1)["mean_length"] == 5
 
 

@@ -2,8 +2,11 @@
 
 import os
 import random
+import subprocess
+from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 
 
 class Scripted(gym.Env):
@@ -118,3 +121,35 @@ class Gamble(gym.Env):
             return "over", float(self.np_random.random() < 0.3), True, False, {}
         self.second = True
         return "north", 0.0, False, False, {"actions": ["red", "blue", "wait"]}
+
+
+class Unruly(Scripted):
+    """Uses the global generators and prints. At turn 1 of the games in `bad_games`, it does what `fault` says."""
+
+    def __init__(self, fault=None, bad_games=range(7), pid_folder=None):
+        super().__init__()
+        self.fault, self.bad_games = fault, bad_games
+        if pid_folder:  # a helper process, as a JVM would be
+            helper = subprocess.Popen(["sleep", "600"])
+            for pid in os.getpid(), helper.pid:
+                Path(pid_folder, str(pid)).touch()
+
+    def observe(self):
+        return f"{super().observe()} {random.randrange(100)} {np.random.randint(100)}"
+
+    def reset(self, *, seed=None, options=None):
+        if self.fault == "reset" and seed % 7 in self.bad_games:
+            raise RuntimeError("no such level")
+        random.seed(seed + 1)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        os.write(1, b"chatter\n")
+        if self.turn == 1 and self.game in self.bad_games:
+            if self.fault == "raise":
+                raise RuntimeError("the floor gave way")
+            if self.fault == "exit":
+                os._exit(3)
+            if self.fault == "hang":
+                sum(range(10**14))  # holds the interpreter lock
+        return super().step(action)

@@ -1,0 +1,1 @@
+"""Games from other packages, each an optional extra."""

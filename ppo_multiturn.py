@@ -41,7 +41,7 @@ from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from envs import Dashboard, Episode, Message, Pool, RunFolder, UsageError, command, parse_kwargs, settings
-from envs.errors import EnvironmentFailure, loading
+from envs.errors import EnvironmentFailure, loading, opening
 
 
 @dataclass
@@ -169,7 +169,7 @@ class Turn:
     logprobs: Tensor = field(default_factory=Tensor)  # those, when sampled: one if scoring, one a token if generating
     value: float = 0.0
     reward: float = 0.0
-    invalid: bool = False
+    reply: Message = field(default_factory=dict)  # its entry in the episode log
     done: bool = False
     next_value: float = 0.0  # stays 0 after termination
     advantage: float = 0.0
@@ -324,7 +324,8 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     lora.task_type = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
     model: Any
     if args.adapter_dir:
-        model = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
+        with opening(args.adapter_dir):
+            model = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
     else:
         model = peft.get_peft_model(base, lora)
     model.eval()  # for good: with dropout, the policy that is trained would not be the one that played
@@ -356,7 +357,8 @@ class Agent(nn.Module):
             nn.init.zeros_(weight)
         self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
         if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
-            self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
+            with opening(args.adapter_dir):
+                self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
         self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
         self.rng = torch.Generator(self.device)
@@ -619,8 +621,7 @@ def collect(agent: Agent, pool: Pool, num_steps: int) -> list[list[Turn]]:
             if trajectory and not trajectory[-1].done:
                 trajectory[-1].next_value = turn.value
             trajectory.append(turn)
-            reply = episode.messages[-2]
-            turn.reward, turn.invalid, turn.done = reply["reward"], "invalid" in reply, episode.done
+            turn.reply, turn.reward, turn.done = episode.messages[-2], episode.messages[-2]["reward"], episode.done
             # Neither a time limit nor the end of the rollout ends the task: the critic estimates what would follow.
             if not episode.terminated and (episode.truncated or step == num_steps - 1):
                 following = agent.prompter.turn(episode.messages, episode.actions if agent.scoring else [])
@@ -667,6 +668,7 @@ def estimate_advantages(trajectory: list[Turn], gamma: float, gae_lambda: float)
         surprise = turn.reward + gamma * turn.next_value - turn.value
         advantage = surprise + (0.0 if turn.done else gamma * gae_lambda * advantage)
         turn.advantage, turn.target = advantage, advantage + turn.value
+        turn.reply |= {"value": turn.value, "advantage": advantage}
 
 
 # ---------------------------------------------------- The update ----------------------------------------------------
@@ -847,15 +849,11 @@ def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) 
 
     progress.iteration += 1
     progress.global_step += len(turns)
-    finished, recent = pool.report()
+    finished, played = pool.metrics([turn.reply for turn in turns])
     metrics = {
         "global_step": progress.global_step,
-        "charts/success_rate": recent.get("success_rate"),
-        "charts/episodic_return": recent.get("mean_return"),
-        "charts/episodic_length": recent.get("mean_length"),
-        "charts/episodes": len(finished),
-        "charts/env_failures": pool.failures,
-        "charts/invalid_rate": np.mean([turn.invalid for turn in turns]),
+        **played,
+        "charts/cut_rate": np.mean([not (agent.scoring or agent.prompter.has_ended(t.candidates[0])) for t in turns]),
         "charts/overflow_rate": np.mean([turn.overflowed for turn in turns]),
         "charts/tokens_per_turn": (agent.tokens_computed - tokens_before) / len(turns),
         "charts/SPS": len(turns) / (time.perf_counter() - started),
@@ -870,8 +868,7 @@ def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) 
     return metrics, finished
 
 
-def train(args: Args, pool: Pool) -> dict[str, Any]:
-    run = RunFolder(Path(str(args.run_dir)), resume=bool(args.resume))
+def train(args: Args, pool: Pool, run: RunFolder) -> dict[str, Any]:
     batch_size = args.num_envs * args.num_steps
     iterations = args.total_timesteps // batch_size
     if iterations:
@@ -888,22 +885,20 @@ def train(args: Args, pool: Pool) -> dict[str, Any]:
         progress = Progress(args.kl_coef, evaluate(agent, pool, "Before training" if iterations else "Evaluation"))
     save(run, agent, optimizer, progress=vars(progress), pool=pool.state_dict())
 
-    with closing(Dashboard(run.path, progress.global_step, iterations * batch_size, vars(args))) as dashboard:
+    with closing(Dashboard(run, progress.global_step, iterations * batch_size, vars(args))) as dashboard:
         while progress.iteration < iterations:
             try:
                 metrics, finished = iterate(agent, optimizer, pool, progress)
-            except EnvironmentFailure as failure:  # raised while playing, so the weights are those of the last update
+            except EnvironmentFailure:  # raised while playing, so the weights are those of the last update
                 save(run, agent, optimizer, progress=vars(progress), pool=pool.state_dict())
-                raise EnvironmentFailure(f"{failure}\nThe run is saved. Continue with --resume {run.path}") from None
-            run.log(metrics, finished)
-            dashboard.show(metrics)
-            if progress.iteration % args.save_every == 0 or progress.iteration == iterations:
+                raise
+            dashboard.log(metrics, [episode.record() for episode in finished])
+            if progress.iteration % args.save_every == 0 or progress.iteration == iterations or run.stopping:
                 save(run, agent, optimizer, progress=vars(progress), pool=pool.state_dict())
 
     final_eval = evaluate(agent, pool, "After training") if progress.iteration else progress.initial_eval
     summary = {"global_step": progress.global_step, "initial_eval": progress.initial_eval, "final_eval": final_eval}
-    run.write_json("summary.json", summary)
-    return summary
+    return run.finish(summary)
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -913,7 +908,8 @@ def main(args: Args) -> dict[str, Any]:
     with closing(Pool(args.env_id, kwargs, args.num_envs, args.seed, args.env_workers, args.env_timeout)) as pool:
         args = resolve(args, pool)
         settings.check_resume(vars(args))
-        return train(args, pool)
+        with RunFolder(args.run_dir, args.resume) as run:
+            return train(args, pool, run)
 
 
 def cli() -> None:

@@ -42,7 +42,7 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 from envs import Dashboard, Episode, Log, Message, Pool, Record, RunFolder, UsageError, command, parse_kwargs, settings
-from envs.errors import loading
+from envs.errors import loading, opening
 from envs.log_settings import DEMO_ENV, open_log, settle
 from envs.logs import is_trained
 from envs.tokenized import Split, dry_run, split
@@ -105,6 +105,8 @@ class Args:
     """turns in an optimiser step; by default a 32nd of the log, from 8 to 512"""
     learning_rate: float | None = None
     """the adapter's learning rate at the start of each pass; by default 4e-4, or 1e-3 for an encoder-decoder model"""
+    bc_learning_rate: float | None = None
+    """the same while cloning; by default --learning-rate if that is given, else 1e-4, or 1e-3 for an encoder-decoder"""
     critic_learning_rate: float = 1e-3
     """the value head's learning rate"""
     gamma: float = 0.9
@@ -175,7 +177,7 @@ class Turn:
     logprobs: Tensor = field(default_factory=Tensor)  # those, when sampled: one if scoring, one a token if generating
     value: float = 0.0
     reward: float = 0.0
-    invalid: bool = False
+    reply: Message = field(default_factory=dict)  # its entry in the episode log
     done: bool = False
     next_value: float = 0.0  # stays 0 after termination
     advantage: float = 0.0
@@ -330,7 +332,8 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     lora.task_type = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
     model: Any
     if args.adapter_dir:
-        model = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
+        with opening(args.adapter_dir):
+            model = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
     else:
         model = peft.get_peft_model(base, lora)
     model.eval()  # for good: with dropout, the policy that is trained would not be the one that played
@@ -362,7 +365,8 @@ class Agent(nn.Module):
             nn.init.zeros_(weight)
         self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
         if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
-            self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
+            with opening(args.adapter_dir):
+                self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
         self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
         self.rng = torch.Generator(self.device)
@@ -781,9 +785,10 @@ def update(agent: Agent, optimizer: Optimizer, turns: list[LoggedTurn], number: 
     # Advantages have unit size, so the value loss needs it too, or small rewards would leave the trunk untaught.
     vf_coef = args.vf_coef / max(np.var([turn.target for turn in turns]).item(), 0.01)
     batches = minibatches(turns, args.minibatch_size or 1, np.random.default_rng([args.seed, number]))
+    rates = args.bc_learning_rate if cloning else args.learning_rate, args.critic_learning_rate
     history, skipped = defaultdict(list), 0
     for step, minibatch in enumerate(batches):
-        for group, rate in zip(optimizer.param_groups, (args.learning_rate, args.critic_learning_rate), strict=True):
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = (rate or 0.0) * (1 - step / len(batches))
         optimizer.zero_grad()
         for name, value in backward(agent, minibatch, cloning, vf_coef).items():
@@ -805,7 +810,9 @@ def update(agent: Agent, optimizer: Optimizer, turns: list[LoggedTurn], number: 
 
 @dataclass
 class Progress:
-    evaluations: dict[str, dict[str, float] | None] = field(default_factory=dict)
+    initial_eval: Metrics | None = None
+    bc_eval: Metrics | None = None
+    global_step: int = 0
     passes: int = 0  # of cloning, then of PPO
     gains: list[float] = field(default_factory=lambda: [0.0])  # over the clone, held out, after round 0, 1, ...
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the round with the highest
@@ -859,7 +866,8 @@ def resolve_machine(args: Args, causal_rate: float) -> Args:
 
 def resolve(args: Args, log: Log, pool: Pool | None) -> Prompter:
     """Settle every setting that was left to the log or the environment. The prompter holds the result."""
-    args = resolve_machine(args, causal_rate=4e-4)
+    gentle = resolve_machine(args, causal_rate=1e-4).learning_rate  # fast cloning erases what the model knew
+    args = replace(resolve_machine(args, causal_rate=4e-4), bc_learning_rate=args.bc_learning_rate or gentle)
     args.chat_template = args.chat_template or (pool.preference("chat_template", None) if pool else None)
     with loading(args.model):
         prompter = Prompter(args, load_config(args.model))
@@ -901,6 +909,7 @@ def improve(agent: Agent, optimizer: Optimizer, data: Data, progress: Progress, 
     if progress.passes == args.bc_epochs:
         agent.reference = {name: weight.detach().clone() for name, weight in agent.adapter.items()}
         progress.best = snapshot(agent)
+        optimizer.state.clear()  # its moments are those of another loss
     if progress.passes == args.bc_epochs or not all(len(turn.behaviour) for turn in turns + held_out):
         with agent.starting_policy():
             freeze(agent, data.train + data.held_out)
@@ -933,27 +942,25 @@ def snapshot(agent: Agent) -> dict[str, Tensor]:
     return {name: weight.detach().cpu().clone() for name, weight in agent.named_parameters() if weight.requires_grad}
 
 
-def train(args: Args, log: Log, data: Data, pool: Pool | None) -> dict[str, Any]:
-    run = RunFolder(Path(str(args.run_dir)), resume=bool(args.resume))
+def train(args: Args, log: Log, data: Data, pool: Pool | None, run: RunFolder) -> dict[str, Any]:
     agent, optimizer, state = build(args, run)
     agent.critic.requires_grad_(bool(log.returns()))
     progress, size = Progress(**state.get("progress", {})), len(flatten(data.train))
     if not state:
-        progress.evaluations["initial_eval"] = evaluate(agent, pool, "Before training")
+        progress.initial_eval = evaluate(agent, pool, "Before training")
         run.write_episodes(log)
     save(run, agent, optimizer, progress=vars(progress))
 
     total = (args.bc_epochs + args.ppo_rounds) * size
-    with closing(Dashboard(run.path, progress.passes * size, total, vars(args))) as bar:
+    with closing(Dashboard(run, progress.global_step, total, vars(args))) as bar:
         for phase in clone, improve:
-            bar.stamp(progress.passes * size)
+            bar.stamp(progress.global_step)
             for metrics in phase(agent, optimizer, data, progress, bar):
-                metrics = bar.stamp(progress.passes * size) | metrics
-                run.log(metrics, [])
-                bar.show(metrics)
+                progress.global_step += size
+                transcripts = data.transcripts(f"pass {progress.passes}")
+                bar.log(bar.stamp(progress.global_step) | metrics, transcripts, "transcripts.jsonl")
                 save(run, agent, optimizer, progress=vars(progress))
-            if "bc_eval" not in progress.evaluations:
-                progress.evaluations["bc_eval"] = evaluate(agent, pool, "After cloning")
+            progress.bc_eval = progress.bc_eval or evaluate(agent, pool, "After cloning")
 
     rounds, kept = len(progress.gains) - 1, progress.best_round
     if rounds:
@@ -962,11 +969,9 @@ def train(args: Args, log: Log, data: Data, pool: Pool | None) -> dict[str, Any]
         )
         agent.load_state_dict(progress.best, strict=False)
     save(run, agent, optimizer, progress=vars(progress))
-    final_eval = evaluate(agent, pool, "After PPO") if kept else progress.evaluations["bc_eval"]
-    summary: Metrics = {"global_step": progress.passes * size, **progress.evaluations, "final_eval": final_eval}
-    summary |= {"data": log.summary(), "rounds": rounds, "kept_round": kept, "stopped": progress.stopped}
-    run.write_json("summary.json", summary)
-    return summary
+    summary = {name: vars(progress)[name] for name in ("global_step", "initial_eval", "bc_eval", "stopped")}
+    summary["final_eval"] = evaluate(agent, pool, "After PPO") if kept else progress.bc_eval
+    return run.finish(summary | {"data": log.summary(), "rounds": rounds, "kept_round": kept})
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -979,7 +984,9 @@ def main(args: Args) -> dict[str, Any]:
         prompter = resolve(args, log, pool)
         if args.dry_run:
             return dry_run(log, partial(tokenize, prompter), prompter.tokenizer.decode)
-        return train(prompter.args, log, split(log, partial(tokenize, prompter), args.held_out, args.seed), pool)
+        data = split(log, partial(tokenize, prompter), args.held_out, args.seed)
+        with RunFolder(prompter.args.run_dir, args.resume) as run:
+            return train(prompter.args, log, data, pool, run)
 
 
 def cli() -> None:

@@ -16,6 +16,7 @@ from envs import Pool, UsageError, command, contract, make, parse_kwargs
 from envs.checkup import check_up
 from envs.loader import OWN, WORDED
 from envs.recording import Policy, play
+from envs.report import render_report
 
 
 def record(
@@ -114,7 +115,30 @@ def check(env_id: str, env_kwargs: str = "{}", episodes: int = 20) -> None:
         check_up(pool, episodes)
 
 
+def report(runs: tuple[Path, ...], /, out: Path | None = None) -> None:
+    """Build the report of a run, or overlay several.
+
+    Args:
+        runs: run folders, finished or not
+        out: the HTML file; by default report.html, in the run's folder if there is one run
+    """
+    if not runs:
+        raise UsageError("Name at least one run folder.")
+    page, out = render_report(runs), out or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    try:
+        out.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+    print(f"Wrote {out}")
+
+
 if __name__ == "__main__":
-    commands: dict[str, Any] = {"list": list_ids, "play": play_by_hand, "check": check, "record": record}
-    with command(interrupted=""):
+    commands: dict[str, Any] = {
+        "list": list_ids,
+        "play": play_by_hand,
+        "check": check,
+        "record": record,
+        "report": report,
+    }
+    with command():
         tyro.extras.subcommand_cli_from_dict(commands, prog="python -m envs", description=__doc__)

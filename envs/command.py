@@ -2,6 +2,7 @@
 
 import io
 import logging
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,8 @@ from envs.errors import UsageError
 
 
 @contextmanager
-def command(interrupted: str = "--resume with the run's folder continues from its last checkpoint.") -> Iterator[None]:
+def command() -> Iterator[None]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.filterwarnings("ignore", module="torch|transformers|peft|bitsandbytes|gymnasium|huggingface_hub")
     for library in "transformers", "bitsandbytes", "huggingface_hub":
         logging.getLogger(library).setLevel(logging.ERROR)
@@ -21,5 +23,6 @@ def command(interrupted: str = "--resume with the run's folder continues from it
         yield
     except UsageError as error:
         sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(f"Interrupted. {interrupted}")
+    except KeyboardInterrupt as advice:
+        print(f"Interrupted. {advice}".strip(), file=sys.stderr)
+        sys.exit(130)

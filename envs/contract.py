@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import gymnasium as gym
 import numpy as np
 
-from envs.episodes import Episode, Step
+from envs.episodes import MAX_EPISODE_TURNS, Episode, Step
 from envs.errors import UsageError
 
 FIRST_EVAL_SEED = 1_000_000_000  # training seeds stay below it
@@ -33,7 +33,8 @@ def start(env: gym.Env[str, str], seed: int) -> Episode:
     messages = [{"role": "user", "content": _text(observation, "observation")}]
     if instructions := info.get("instructions"):
         messages.insert(0, {"role": "system", "content": _text(instructions, "instructions")})
-    return Episode(seed, messages, _actions(info), history_turns=preference(env, "history_turns"))
+    limit = max(MAX_EPISODE_TURNS, preference(env, "max_steps") or 0)
+    return Episode(seed, messages, _actions(info), history_turns=preference(env, "history_turns"), max_turns=limit)
 
 
 def preference(env: gym.Env[str, str], name: str) -> Any:
@@ -73,7 +74,7 @@ def _text(value: Any, what: str) -> str:
             f"The environment's {what} is not a string but {type(value).__name__} {reprlib.repr(value)}. "
             "Return it in words."
         )
-    return str(value)  # numpy's strings would not load from a checkpoint
+    return value.encode(errors="replace").decode()  # a plain string, without the half emoji that tokenizers refuse
 
 
 def _reward(value: Any) -> float:

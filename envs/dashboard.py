@@ -1,8 +1,12 @@
-"""Show a run's metrics as they come: a progress bar, TensorBoard and, if asked, Weights & Biases."""
+"""Log a run's metrics as they come, and show them: a progress bar, diagnoses, TensorBoard and Weights & Biases."""
 
+import os
+import signal
+import threading
 import time
+from collections.abc import Iterable
+from functools import cache, partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -10,11 +14,24 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from tqdm import tqdm
 
+from envs.diagnoses import diagnose
+from envs.episodes import Record
+from envs.errors import warn
+from envs.recording import turns_to_a_reward
+from envs.report import read_rows
+from envs.runs import RunFolder
+
 BAR_FORMAT = "{l_bar}{bar}| {n}/{total} [{remaining} left, {rate_noinv_fmt}{postfix}]"
 
 
 class Dashboard:
-    def __init__(self, folder: Path, step: int, total: int, settings: dict[str, Any]) -> None:
+    """While one is open, Ctrl-C and SIGTERM ask the run to stop at its next save, and a second stops it at once."""
+
+    def __init__(self, run: RunFolder, step: int, total: int, settings: dict[str, Any]) -> None:
+        self.run, self.settings, folder = run, settings, run.path
+        self.rows = read_rows(folder / "metrics.jsonl")
+        self.diagnosed = {diagnosis["name"] for diagnosis in read_rows(folder / "diagnoses.jsonl")}
+        self.random_play = cache(partial(turns_to_a_reward, settings))
         self.wandb, self.stamped = None, (step, time.perf_counter())
         if settings["track"]:
             self.wandb = import_module("wandb").init(project="cleanturn", name=folder.name, config=settings)
@@ -31,6 +48,15 @@ class Dashboard:
             disable=step >= total,
             nrows=24,  # tqdm would hide the bar in a terminal that reports no height
         )
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        self.handlers = {number: signal.signal(number, self._ask_to_stop) for number in numbers}
+
+    def _ask_to_stop(self, *_: object) -> None:
+        if self.run.stopping:
+            raise KeyboardInterrupt
+        self.run.stopping = True
+        # Not print, which the signal may have interrupted.
+        os.write(2, b"\nStopping once this iteration or pass is saved. Interrupt again to stop now and lose it.\n")
 
     def advance(self, label: str, turns: int) -> None:
         """Move the bar between two rows of metrics."""
@@ -43,7 +69,19 @@ class Dashboard:
         speed = (step - last_step) / (self.stamped[1] - last_time)
         return {"global_step": step, "charts/SPS": speed, "charts/success_rate": None, "charts/episodic_return": None}
 
-    def show(self, metrics: dict[str, Any]) -> None:
+    def log(self, metrics: dict[str, Any], episodes: Iterable[Record], name: str = "episodes.jsonl") -> None:
+        self.run.append("metrics.jsonl", [metrics])
+        self.run.append(name, episodes)
+        self.rows.append(metrics)
+        self._show(metrics)
+        for symptom, message in diagnose(self.rows, self.settings, self.random_play):
+            if symptom not in self.diagnosed:
+                self.diagnosed.add(symptom)
+                warn(message)
+                row = {"global_step": metrics["global_step"], "name": symptom, "message": message}
+                self.run.append("diagnoses.jsonl", [row])
+
+    def _show(self, metrics: dict[str, Any]) -> None:
         step = metrics["global_step"]
         known = {name: value for name, value in metrics.items() if value is not None and name != "global_step"}
         values = [Summary.Value(tag=name, simple_value=value) for name, value in known.items()]
@@ -62,6 +100,8 @@ class Dashboard:
         self.bar.update(step - self.bar.n)
 
     def close(self) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
         self.bar.close()
         self.events.close()
         if self.wandb:

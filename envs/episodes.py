@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
-MAX_EPISODE_TURNS = 5000  # truncates an episode that would never end; above every built-in step limit
+MAX_EPISODE_TURNS = 1000  # truncates an episode that would never end, unless its environment states a higher limit
 
 # `role` and `content`; an assistant's message also has `reward` and may have `logprob`, `actions` and `invalid`.
 Message = dict[str, Any]
@@ -34,6 +34,7 @@ class Episode:
     truncated: bool = False
     success: bool = False
     history_turns: int | None = None  # what the environment asks for, so that a log alone gives a sensible run
+    max_turns: int = MAX_EPISODE_TURNS
     failure: str | None = None  # the traceback of an environment that did not answer the last reply
 
     @property
@@ -52,7 +53,7 @@ class Episode:
         message = {"role": "assistant", **reply, "reward": step.reward} | ({"invalid": True} if step.invalid else {})
         self.messages += [message, {"role": "user", "content": step.observation}]
         self.actions, self.terminated = step.actions, step.terminated
-        self.truncated = not step.terminated and (step.truncated or len(self.messages) > 2 * MAX_EPISODE_TURNS)
+        self.truncated = not step.terminated and (step.truncated or len(self.messages) > 2 * self.max_turns)
         if self.done:
             self.success = self.reward > 0 if step.success is None else step.success
 

@@ -30,5 +30,14 @@ def loading(model: str) -> Iterator[None]:
         raise UsageError(f"Cannot load {model}: {''.join(str(error).splitlines()[:1])} {advice}") from error
 
 
+@contextmanager
+def opening(adapter: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged file can raise almost anything
+        cause = " ".join(str(error).splitlines()[:2])[:300]
+        raise UsageError(f"The adapter {adapter} is damaged, or is of another base model: {cause}") from error
+
+
 def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)

@@ -67,6 +67,21 @@ class Pool:
         self._finished = [[] for _ in self.slots]
         return finished, summarize(self._latest) if all(self._latest) else {}
 
+    def metrics(self, replies: list[Message]) -> tuple[list[Episode], dict[str, Any]]:
+        """A report, as an iteration's metrics. `replies` are that iteration's."""
+        finished, recent = self.report()
+        return finished, {
+            "charts/success_rate": recent.get("success_rate"),
+            "charts/episodic_return": recent.get("mean_return"),
+            "charts/episodic_length": recent.get("mean_length"),
+            "charts/episodes": len(finished),
+            "charts/min_return": min((episode.reward for episode in finished), default=None),
+            "charts/max_return": max((episode.reward for episode in finished), default=None),
+            "charts/reward_rate": sum(reply["reward"] != 0 for reply in replies) / len(replies),
+            "charts/invalid_rate": sum("invalid" in reply for reply in replies) / len(replies),
+            "charts/env_failures": self.failures,
+        }
+
     def evaluate(
         self, policy: Callable[[list[Episode]], list[Message]], count: int, label: str = "Evaluation"
     ) -> dict[str, float]:

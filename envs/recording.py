@@ -2,12 +2,14 @@
 
 import math
 import random
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, Literal
 
 from envs.episodes import Episode, Message
 from envs.errors import UsageError
+from envs.loader import parse_kwargs
 from envs.logs import Log
 from envs.pool import Pool
 from envs.shapes import Shape
@@ -45,3 +47,19 @@ def random_log(env_id: str, env_kwargs: dict[str, Any], turns: int, seed: int, m
     if not episodes:
         raise UsageError(f"Nothing to train on: no episode of random play reached --min-return {min_return}.")
     return Log(episodes)
+
+
+def turns_to_a_reward(settings: dict[str, Any], seconds: float = 10, most_turns: int = 20_000) -> str:
+    """A sentence on how soon random play is rewarded, measured in an environment of its own."""
+    rng, turns, rewards = random.Random(0), 0, 0
+    kwargs = parse_kwargs(settings["env_kwargs"])
+    with closing(Pool(settings["env_id"], kwargs, 1, 0, settings["env_workers"], settings["env_timeout"])) as pool:
+        deadline = time.monotonic() + seconds
+        while pool.episodes[0].actions and rewards < 30 and turns < most_turns and time.monotonic() < deadline:
+            (episode,) = pool.step([{"content": rng.choice(pool.episodes[0].actions)}])
+            turns, rewards = turns + 1, rewards + (episode.messages[-2]["reward"] != 0)
+    if not turns:
+        return "The environment lists no actions, so there is no random play to compare with."
+    if not rewards:
+        return f"Random play found none in {turns:,} turns either."
+    return f"Random play needs about {turns / rewards:,.0f} turns for one."

@@ -38,10 +38,12 @@ def parse(kind: type[Args], argv: Sequence[str] | None = None) -> Args:
     saved: dict[str, Any] = {}
     if given["resume"]:
         saved = _run_settings(given)
-    elif given["init_adapter"] and (file := Path(given["init_adapter"], "policy.json")).exists():
-        saved = _read(file)["args"]
+    elif given["init_adapter"] and not Path(given["init_adapter"], "policy.json").exists():
+        saved = {"model": _base_model(given["init_adapter"]) or defaults["model"]}  # an adapter from elsewhere
+    elif given["init_adapter"]:
+        saved = _read(Path(given["init_adapter"], "policy.json"))["args"]
         trained_on, unnamed = saved["env_id"], given["env_id"] == defaults["env_id"]
-        if not (trained_on and given["env_id"]) or not (unnamed or given["env_id"] == trained_on):
+        if not (trained_on and given["env_id"]) or not (unnamed or _absolute(given["env_id"]) == trained_on):
             del saved["env_id"], saved["env_kwargs"]
         elif ":" in trained_on and unnamed:  # a downloaded adapter must not pick code to run
             raise UsageError(f"This adapter's environment is custom code. Name it with --env-id {trained_on}.")
@@ -64,8 +66,12 @@ def check(settings: dict[str, Any], cuda_devices: int) -> None:
     if device.startswith("cuda") and int(device[5:] or 0) >= cuda_devices:
         raise UsageError(f"PyTorch sees no CUDA device {device}. Install a CUDA build, or use --device cpu.")
     adapter = Path(settings["resume"], "adapter") if settings["resume"] else settings["init_adapter"]
-    if adapter and not Path(adapter, "adapter_config.json").exists():
-        raise UsageError(f"{adapter} holds no adapter. Give --init-adapter a run's adapter/ folder.")
+    base = _base_model(adapter) if adapter else None
+    if base and Path(base).name.casefold() != Path(settings["model"]).resolve().name.casefold():
+        raise UsageError(
+            f"{adapter} is an adapter of another base model, {base}, not of {settings['model']}. Correct --model "
+            "or, if the two are the same, base_model_name_or_path in its adapter_config.json."
+        )
     if settings["track"] and not find_spec("wandb"):
         raise UsageError("--track needs Weights & Biases. Run: pip install wandb")
 
@@ -76,6 +82,7 @@ def normalize(settings: dict[str, Any]) -> dict[str, Any]:
     new_folder = f"runs/{name}__{settings['seed']}__{time.strftime('%Y%m%d-%H%M%S')}"
     return {
         "model": str(Path(model).resolve()) if Path(model).is_dir() else model,
+        "env_id": settings["env_id"] and _absolute(settings["env_id"]),
         "stop": tuple(stop.replace("\\n", "\n") for stop in settings["stop"] if stop),
         "run_dir": settings["resume"] or settings["run_dir"] or new_folder,
     }
@@ -85,6 +92,18 @@ def check_resume(settings: dict[str, Any]) -> None:
     for name, value in _run_settings(settings).items() if settings["resume"] else ():
         if name not in FREE_ON_RESUME and settings[name] != value:
             raise UsageError(f"This run has {_flag(name)} {value}. Resume it without that flag.")
+
+
+def _absolute(env_id: str) -> str:
+    """So that a run resumes from any folder."""
+    source, _, name = env_id.rpartition(":")
+    return f"{Path(source).resolve()}:{name}" if source.endswith(".py") else env_id
+
+
+def _base_model(adapter: str | Path) -> str | None:
+    if not (file := Path(adapter, "adapter_config.json")).exists():
+        raise UsageError(f"{adapter} holds no adapter. Give --init-adapter a run's adapter/ folder.")
+    return _read(file).get("base_model_name_or_path")
 
 
 def _flag(name: str) -> str:

@@ -16,6 +16,7 @@ class Slot:
     def __init__(self, number: int, host: Host | Worker) -> None:
         self.number, self.host = number, host
         self.failures = self.failures_in_a_row = 0
+        self.warned = False
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
         return self.host.call(self.number, function, *args)
@@ -39,6 +40,11 @@ class Slot:
             self._count(failure)
         else:
             self.failures_in_a_row *= not episode.done
+            if self.number == 0 and not self.warned and len(episode.messages) > 2 * episode.max_turns:
+                self.warned = True
+                warn(
+                    f"An episode was cut at {episode.max_turns:,} turns. Have the environment end or truncate its own."
+                )
 
     def replays(self, saved: Episode) -> bool:
         """Bring the environment to where the episode stands, by its seed and replies. Says whether that worked."""

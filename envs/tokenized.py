@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from tqdm import tqdm
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from envs.episodes import Record
 from envs.errors import UsageError, warn
 from envs.logs import Log, is_trained
+from envs.report import TRANSCRIPTS
 
 
 class TokenizedTurn(Protocol):
@@ -20,6 +21,9 @@ class TokenizedTurn(Protocol):
     candidates: tuple[tuple[int, ...], ...]
     taken: slice
     overflowed: bool
+    logprobs: Any
+    value: float
+    advantage: float
 
 
 Turn = TypeVar("Turn", bound=TokenizedTurn)
@@ -32,12 +36,23 @@ class Split(Generic[Turn]):
 
     train: list[list[Turn]]
     held_out: list[list[Turn]]
+    samples: list[tuple[Record, list[Turn]]] = field(default_factory=list)  # held out, to follow through the run
+
+    def transcripts(self, label: str) -> Iterator[Record]:
+        """The samples, with what the policy and the critic now make of each turn."""
+        for episode, turns in self.samples:
+            for reply, turn in zip(filter(is_trained, episode["messages"]), turns, strict=True):
+                reply |= {"logprob": float(turn.logprobs.sum()), "value": turn.value, "advantage": turn.advantage}
+            yield episode | {"label": f"held out, after {label}"}
 
 
 def split(log: Log, tokenize: Callable[[Record], list[Turn]], share: float, seed: int) -> Split[Turn]:
     data, held_out = Split[Turn]([], []), log.held_out(share, seed)
     ids: dict[int, int] = {}  # one object for each id makes a context a fifth of the size
     for number, turns in enumerate(_walk(log, tokenize, Counter())):
+        if number in held_out and len(data.samples) < TRANSCRIPTS:
+            episode = json.loads(log.lines[number])
+            data.samples += [(episode, turns)] if len(turns) == sum(map(is_trained, episode["messages"])) else []
         for turn in turns:
             turn.context = tuple(map(ids.setdefault, turn.context, turn.context))
         if turns:

@@ -24,6 +24,10 @@ class Worded(gym.Env[str, str]):
         self.first_action = int(getattr(game.action_space, "start", 0))
         self.turn_limit = game.spec.max_episode_steps if game.spec else None
 
+    @property
+    def max_steps(self) -> int | None:
+        return self.turn_limit or getattr(self.inner, "max_steps", None)
+
     def describe(self, observation: Any) -> str:
         raise NotImplementedError
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny import TOY
 
-from envs import Pool, UsageError, episodes, make
+from envs import Pool, UsageError, contract, make
 
 
 def first_action(episodes):
@@ -82,7 +82,7 @@ def test_an_episode_that_does_not_replay_is_reset_with_a_warning(capsys):
 
 
 def test_an_endless_episode_is_truncated(monkeypatch):
-    monkeypatch.setattr(episodes, "MAX_EPISODE_TURNS", 5)
+    monkeypatch.setattr(contract, "MAX_EPISODE_TURNS", 5)
     assert Pool(f"{TOY}:Scripted", {"rewards": [0] * 9}, 1, seed=0).evaluate(first_action, 1)["mean_length"] == 5
 
 

@@ -242,7 +242,7 @@ def test_a_faulty_environment_leaves_the_run_folder_free(model_dir, tmp_path, fa
     env = {"env_id": f"{TOY}:Broken", "env_kwargs": json.dumps({"fault": fault})}
     with pytest.raises(UsageError, match=message):
         ppo.main(make_args(model_dir(), run_dir=str(tmp_path), **env))
-    assert list(tmp_path.iterdir()) == []
+    assert [entry.name for entry in tmp_path.iterdir()] in ([], [".lock"])
 
 
 def test_an_error_is_one_line(tmp_path):

@@ -153,3 +153,42 @@ class Unruly(Scripted):
             if self.fault == "hang":
                 sum(range(10**14))  # holds the interpreter lock
         return super().step(action)
+
+
+class Lottery(gym.Env):
+    """Pays in one episode of 400."""
+
+    def reset(self, *, seed=None, options=None):
+        self.wins = seed % 400 == 399
+        return "go", {"actions": ["red", "blue"]}
+
+    def step(self, action):
+        return "over", float(self.wins), True, False, {}
+
+
+class Habit(gym.Env):
+    """The action that pays is so long that a model's summed scores never choose it."""
+
+    def reset(self, *, seed=None, options=None):
+        return "go", {"actions": ["red", "a far longer action"]}
+
+    def step(self, action):
+        return "over", float(action != "red"), True, False, {}
+
+
+class Extreme(gym.Env):
+    """Shows `observation` * `times`, lists `actions` (a list, or how many), and ends after `turns`, if ever."""
+
+    history_turns = 0
+
+    def __init__(self, observation="go", times=1, actions=("red", "blue"), turns=2):
+        self.observation, self.turns = observation * times, turns
+        self.info = {"actions": [f"go {n}" for n in range(actions)] if isinstance(actions, int) else actions}
+
+    def reset(self, *, seed=None, options=None):
+        self.turn = 0
+        return self.observation, self.info
+
+    def step(self, action):
+        self.turn += 1
+        return self.observation, float(len(action) % 2), self.turn == self.turns, False, self.info

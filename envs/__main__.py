@@ -101,18 +101,20 @@ def play_by_hand(env_id: str, env_kwargs: str = "{}", seed: int = 1) -> None:
     print(f"The episode {ending} {'in success' if episode.success else 'without success'}, return {episode.reward:g}.")
 
 
-def check(env_id: str, env_kwargs: str = "{}", episodes: int = 20) -> None:
+def check(env_id: str, env_kwargs: str = "{}", episodes: int = 20, evaluation: bool = False) -> None:
     """Test the contract and seeding, and measure baselines, speed and context length.
 
     Args:
         env_id: a registered id, module:Id-v0, or path/to/file.py:ClassName
         env_kwargs: a JSON object of arguments for the environment
         episodes: how many for each baseline
+        evaluation: play the evaluation episodes, not training ones
     """
     if episodes < 1:
         raise UsageError("--episodes must be at least 1.")
     with closing(Pool(env_id, parse_kwargs(env_kwargs), 1, seed=0)) as pool:
-        check_up(pool, episodes)
+        first = contract.FIRST_EVAL_SEED if evaluation else 0
+        check_up(pool, range(first, first + episodes))
 
 
 def report(runs: tuple[Path, ...], /, out: Path | None = None) -> None:

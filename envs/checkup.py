@@ -14,7 +14,7 @@ CHARACTERS_PER_TOKEN = 4  # about right for English
 Player = Callable[[Episode], str]
 
 
-def check_up(pool: Pool, count: int) -> None:
+def check_up(pool: Pool, seeds: range) -> None:
     """Print what a pool of one environment does, or raise the first thing that would spoil training."""
     rng, slot = random.Random(0), pool.slots[0]
     listed, has_expert = bool(pool.episodes[0].actions), slot.call(contract.has_expert)
@@ -24,7 +24,7 @@ def check_up(pool: Pool, count: int) -> None:
     if has_expert:
         players["expert"] = lambda _: pool.expert_action(0)
     started = time.perf_counter()
-    played = {name: [_play(pool, player, seed) for seed in range(count)] for name, player in players.items()}
+    played = {name: [_play(pool, player, seed) for seed in seeds] for name, player in players.items()}
     seconds, episodes = time.perf_counter() - started, [episode for group in played.values() for episode in group]
     turns = sum(len(episode.replies) for episode in episodes)
     _say("contract", f"kept in {len(episodes)} episodes, {turns:,} turns")
@@ -35,8 +35,8 @@ def check_up(pool: Pool, count: int) -> None:
                 f"Seeding is broken: seed {episode.seed} and the same replies gave another episode. Draw all "
                 "randomness from the seed given to reset, as self.np_random does after super().reset(seed=seed)."
             )
-    openings = len({str(episode.messages[:2]) for episode in episodes if episode.seed < count})
-    _say("seeding", f"episodes replay from their seeds; {count} seeds gave {openings} different openings")
+    openings = len({str(episode.messages[:2]) for episode in episodes})
+    _say("seeding", f"episodes replay from their seeds; {len(seeds)} seeds gave {openings} different openings")
     for name, group in played.items():
         _say(
             name,

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import signal
 import sys
 import warnings
@@ -23,6 +24,13 @@ def command() -> Iterator[None]:
         yield
     except UsageError as error:
         sys.exit(f"error: {error}")
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
+            raise
+        sys.exit(
+            "error: Out of memory. Lower --micro-batch-tokens or --max-context-tokens, add --activation-checkpointing, "
+            "or use --quantization nf4 or a smaller --model."
+        )
     except KeyboardInterrupt as advice:
         print(f"Interrupted. {advice}".strip(), file=sys.stderr)
         sys.exit(130)

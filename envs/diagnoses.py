@@ -67,7 +67,8 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
             "has learned. Lower --learning-rate, or set --target-kl 0.05.",
         )
     useless = recent("losses/explained_variance", 30) < 0.005 or recent("losses/explained_variance", 10) < -0.5
-    if useless and len(returns) > 1:
+    gain = recent("charts/episodic_return", 5) - recent("charts/episodic_return", 5, skip=25)
+    if useless and len(returns) > 1 and not gain > 0.15 * (max(returns) - min(returns)):  # one-turn tasks need none
         yield (
             "critic",
             "The critic explains none of the returns, so advantages are mostly noise. Bring returns to about 1 with "

@@ -119,8 +119,8 @@ class Pool:
         """Restore the episodes in progress by replaying their seeds and replies."""
         self.next_seed = state["next_seed"]
         self._latest = [[Episode(**episode) for episode in group] for group in state["latest"]]
-        for slot, failures in zip(self.slots, state["failures"], strict=True):
-            slot.failures = failures
+        for slot, failures in enumerate(state["failures"]):
+            self.slots[slot].failures = failures
         self.episodes = [Episode(**episode) for episode in state["episodes"]]
         going = {slot: (episode,) for slot, episode in enumerate(self.episodes) if not episode.done}
         replayed = self._each(Slot.replays, going)

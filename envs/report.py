@@ -57,6 +57,7 @@ def render_report(folders: Sequence[Path]) -> str:
         run.name = str(folder) if sum(other.resolve().name == run.name for other in folders) > 1 else run.name
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    templates.filters["basename"] = lambda path: Path(path).name
     names = list(dict.fromkeys(name for run in runs for name in run.settings if name not in ("run_dir", "resume")))
     differing = [name for name in names if len({json.dumps(run.settings.get(name)) for run in runs}) > 1]
     return templates.get_template("report.html.jinja").render(

@@ -1,7 +1,7 @@
 """Classic RLHF as a one-turn task: continue the opening of a review so that a classifier finds the whole positive.
 
 ppo-multiturn --env-id examples/sentiment.py:reviews --model distilbert/distilgpt2 --quantization none \\
-    --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 1280 \\
+    --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 800 \\
     --learning-rate 5e-4 --ent-coef 0 --kl-coef 0.03
 """
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import TOY, read_lines
+from tiny import SMALL, TOY, read_lines
 
 import ppo_multiturn as online
 import ppo_offline as offline
@@ -235,15 +235,22 @@ def test_one_script_does_not_resume_the_others_run(finished_run):
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public tau-bench and FireAct logs are not beside this checkout")
-def test_public_logs(tiny, tmp_path):
-    flags = [*tiny, "--bc-epochs", 1, "--max-new-tokens", 16]
-    tau = ["--data", PUBLIC / "tau-bench-airline.json", "--ppo-rounds", 1, "--model", "google/flan-t5-small"]
-    summary = run_flags(*flags, *tau, "--dry-run")
-    raw = json.loads((PUBLIC / "tau-bench-airline.json").read_bytes())
-    assert summary["turns"] == sum(message["role"] == "assistant" for episode in raw for message in episode["traj"])
-    assert summary["mean_return"] == 5 / 12
-    fireact = [*flags, "--data", PUBLIC / "fireact-hotpotqa.jsonl", "--run-dir", tmp_path]
+def test_public_logs(tmp_path):
+    tokenizer = offline.transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = SMALL | {"num_hidden_layers": 1, "vocab_size": len(tokenizer), "max_position_embeddings": 8192}
+    offline.transformers.LlamaForCausalLM(offline.transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    flags = ["--model", tmp_path / "model", "--quantization", "none", "--bc-epochs", 1, "--max-new-tokens", 16]
+
+    tau = PUBLIC / "tau-bench-airline.json"
+    summary = run_flags(*flags, "--data", tau, "--ppo-rounds", 1, "--run-dir", tmp_path / "tau")
+    turns = sum(
+        message["role"] == "assistant" for episode in json.loads(tau.read_bytes()) for message in episode["traj"]
+    )
+    assert (summary["data"]["turns"], summary["data"]["mean_return"], summary["rounds"]) == (turns, 5 / 12, 1)
+
+    fireact = [*flags, "--data", PUBLIC / "fireact-hotpotqa.jsonl", "--run-dir", tmp_path / "fireact"]
     with pytest.raises(UsageError, match="no reward"):
         run_flags(*fireact)
     assert run_flags(*fireact, "--ppo-rounds", 0)["global_step"] > 0
-    assert not (tmp_path / "adapter/critic.safetensors").exists()
+    assert not (tmp_path / "fireact/adapter/critic.safetensors").exists()

@@ -120,6 +120,12 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(script, model_dir, tmp_path
     assert_it_resumes_as_if_never_stopped(script, model_dir(), tmp_path / "run")
 
 
+def test_running_out_of_memory_names_the_flags(model_dir, tmp_path):
+    setup = "import torch; s.update = lambda *_: torch.empty(2**60, dtype=torch.uint8)"
+    errors = launch(online, new_run(online, model_dir(), tmp_path, 2), setup).communicate()[1]
+    assert "error: Out of memory. Lower --micro-batch-tokens" in errors and "Traceback" not in errors
+
+
 def released_run(script, tmp_path):
     """A copy of a run that the first release stored, with its base model."""
     folder = shutil.copytree(FIXTURES / script.__name__, tmp_path / "run")

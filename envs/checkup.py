@@ -54,7 +54,10 @@ def check_up(pool: Pool, seeds: range) -> None:
         raise UsageError(
             "Some turns list no actions, so they cannot be scored. List some, or use --action-mode generate."
         )
-    _say("actions", f"{min(lists)} to {max(lists)} listed" if listed else "none listed, so the policy will generate")
+    _say(
+        "actions",
+        f"{min(lists)} to {max(lists)} listed at a turn" if listed else "none listed, so the policy will generate",
+    )
     window = pool.preference("history_turns", -1)
     sizes = [_last_context(episode.messages, window) // CHARACTERS_PER_TOKEN for episode in episodes]
     history = "all history" if window < 0 else f"{window} turns of history"

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -25,7 +26,7 @@ class Worker:
         self.setup, self.timeout = (env_id, env_kwargs), timeout
         self.process: _Process | None = None
         self.slots: set[int] = set()
-        self.closed = False
+        self.deadline: float | None = None  # to leave by, once the pool is closing
 
     def holds(self, slot: int) -> bool:
         return slot in self.slots
@@ -37,13 +38,15 @@ class Worker:
         return result
 
     def _ask(self, seconds: float, slot: int, *call: Any) -> Any:
-        if self.closed:
+        if self.deadline:
             raise UsageError("The pool is closed.")
         process = self.process = self.process or _Process()
         self.slots.discard(slot)
         try:
             answer = process.ask((self.setup, (slot, *call)), seconds)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
+            if self.deadline:
+                raise UsageError("The pool is closed.") from error
             self.process, self.slots = None, set()
             status, output = process.end(grace=0 if isinstance(error, TimeoutError) else 1)
             hung = f"gave no answer within {seconds:g} seconds (--env-timeout)"
@@ -56,7 +59,7 @@ class Worker:
 
     def hang_up(self) -> None:
         """Tell the process to close its environments and leave, and wake whoever waits for it."""
-        self.closed = True
+        self.deadline = self.deadline or time.monotonic() + CLOSE_SECONDS
         if process := self.process:
             with suppress(OSError):
                 process.socket.shutdown(socket.SHUT_RDWR)
@@ -65,7 +68,7 @@ class Worker:
         self.hang_up()
         if process := self.process:
             self.process = None
-            process.end(grace=CLOSE_SECONDS)
+            process.end(grace=max((self.deadline or 0) - time.monotonic(), 0.01))
 
 
 class _Process:
@@ -74,7 +77,7 @@ class _Process:
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         self.answers = self.socket.makefile("rb")
-        self.output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self.output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         program = f"import sys; sys.path[:] = sys.argv[1:]; from envs.worker import serve; serve({theirs.fileno()})"
         with theirs:
             self.child = subprocess.Popen(
@@ -91,7 +94,7 @@ class _Process:
         self.guard = subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=self.child.pid)
 
     def ask(self, request: Any, seconds: float) -> Any:
-        self.output.truncate(0)  # prints matter only if this call fails
+        self.output.truncate(self.output.seek(0))  # prints matter only if this call fails
         self.socket.settimeout(seconds)
         self.socket.sendall(pickle.dumps(request))
         return pickle.load(self.answers)

@@ -27,7 +27,7 @@ FLAGS: dict[Row, str] = {
     "sentiment": f"--env-id {SENTIMENT} --model distilbert/distilgpt2 --quantization none --max-new-tokens 16 "
     "--num-envs 32 --num-steps 1 --total-timesteps 800 --learning-rate 5e-4 --ent-coef 0 --kl-coef 0.03",
     "coin": f"--env-id TextWorldExpress-v0 --env-kwargs '{COIN}' --history-turns 0 --num-envs 8 --env-workers 8 "
-    "--total-timesteps 768 --eval-episodes 200",
+    "--length-normalize --learning-rate 3e-4 --total-timesteps 768 --eval-episodes 200",
 }
 
 

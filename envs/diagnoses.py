@@ -30,17 +30,17 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
     if "total_timesteps" not in settings:  # offline: nothing is played, and large steps are by design
         return
 
-    turns = rows[-1]["global_step"]
-    rewarded = any(row["charts/reward_rate"] for row in rows)
-    if not rewarded and len(rows) >= 3 and turns >= min(1500, settings["total_timesteps"] / 2):
+    last_reward = next((row["global_step"] for row in reversed(rows) if row["charts/reward_rate"]), 0)
+    turns = rows[-1]["global_step"] - last_reward
+    if recent("charts/reward_rate", 3) == 0 and turns >= min(1500, settings["total_timesteps"] / 2):
         yield (
             "no reward",
-            f"No reward has been seen in {turns:,} turns, so there is nothing to learn from yet. {random_play()} "
+            f"No reward has been seen in the last {turns:,} turns, so there is nothing to learn from. {random_play()} "
             "Raise --ent-coef or --total-timesteps, or clone an expert with ppo-offline and give --init-adapter.",
         )
     ended = [row for row in rows if row["charts/episodes"]]
     returns = {row[name] for row in ended for name in ("charts/min_return", "charts/max_return")}
-    if rewarded and len(returns) == 1 and len(rows) >= 3 and sum(row["charts/episodes"] for row in ended) >= 30:
+    if last_reward and len(returns) == 1 and len(rows) >= 3 and sum(row["charts/episodes"] for row in ended) >= 30:
         yield (
             "equal returns",
             f"Every episode so far has returned {returns.pop():g}, so PPO has nothing to compare. Check with "
@@ -68,7 +68,9 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
         )
     useless = recent("losses/explained_variance", 30) < 0.005 or recent("losses/explained_variance", 10) < -0.5
     gain = recent("charts/episodic_return", 5) - recent("charts/episodic_return", 5, skip=25)
-    if useless and len(returns) > 1 and not gain > 0.15 * (max(returns) - min(returns)):  # one-turn tasks need none
+    if (
+        useless and not turns and len(returns) > 1 and not gain > 0.15 * (max(returns) - min(returns))
+    ):  # one-turn tasks need none
         yield (
             "critic",
             "The critic explains none of the returns, so advantages are mostly noise. Bring returns to about 1 with "

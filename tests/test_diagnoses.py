@@ -82,6 +82,12 @@ def test_the_metrics_of_healthy_runs_raise_nothing(file):
     assert [found for end in range(len(rows)) for found in diagnose(rows[: end + 1], run["settings"], str)] == []
 
 
+def test_rewards_that_dry_up_are_noticed():
+    run = json.loads(gzip.decompress(HEALTHY[0].read_bytes()))
+    rows = run["metrics"][:5] + [row | {"charts/reward_rate": 0} for row in run["metrics"][5:]]
+    assert any(row["charts/reward_rate"] for row in rows) and "no reward" in dict(diagnose(rows, run["settings"], str))
+
+
 def evaluation(wins, episodes):
     return {"success_rate": wins / episodes, "episodes": episodes}
 

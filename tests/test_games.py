@@ -104,7 +104,7 @@ def test_bisection_wins_gems_guessing_game_and_a_near_miss_is_no_success():
 @pytest.mark.parametrize(
     ("name", "move"),
     [
-        ("Sudoku", "R1 C1 1"),
+        ("Sudoku", "1 1 1"),
         ("Minesweeper", "reveal 0 0"),
         ("TowerofHanoi", "A C"),
         ("Game2048", "left"),

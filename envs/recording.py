@@ -4,7 +4,8 @@ import math
 import random
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any, Literal
 
 from envs.episodes import Episode, Message
@@ -53,13 +54,14 @@ def turns_to_a_reward(settings: dict[str, Any], seconds: float = 10, most_turns:
     """A sentence on how soon random play is rewarded, measured in an environment of its own."""
     rng, turns, rewards = random.Random(0), 0, 0
     kwargs = parse_kwargs(settings["env_kwargs"])
-    with closing(Pool(settings["env_id"], kwargs, 1, 0, settings["env_workers"], settings["env_timeout"])) as pool:
+    make_pool = partial(Pool, settings["env_id"], kwargs, 1, 0, settings["env_workers"], settings["env_timeout"])
+    with suppress(UsageError), closing(make_pool()) as pool:  # a measurement that fails must not end the run
         deadline = time.monotonic() + seconds
         while pool.episodes[0].actions and rewards < 30 and turns < most_turns and time.monotonic() < deadline:
             (episode,) = pool.step([{"content": rng.choice(pool.episodes[0].actions)}])
             turns, rewards = turns + 1, rewards + (episode.messages[-2]["reward"] != 0)
     if not turns:
-        return "The environment lists no actions, so there is no random play to compare with."
+        return "There is no random play to compare with: that needs a second environment, with listed actions."
     if not rewards:
         return f"Random play found none in {turns:,} turns either."
     return f"Random play needs about {turns / rewards:,.0f} turns for one."

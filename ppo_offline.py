@@ -17,10 +17,10 @@ The agent is that of ppo_multiturn.py, to the letter. docs/ppo_offline.md explai
 
 import bisect
 import math
-import re
+import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,20 +29,21 @@ from itertools import pairwise, takewhile, zip_longest
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import jinja2
 import numpy as np
 import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
-from envs import Dashboard, Episode, Log, Message, Pool, Record, RunFolder, UsageError, command, parse_kwargs, settings
+from envs import Dashboard, Episode, Log, Message, Pool, RunFolder, UsageError, command, parse_kwargs, ranks, settings
+from envs.episodes import Record, Tool
 from envs.errors import loading, opening
+from envs.layout import Layout
 from envs.log_settings import DEMO_ENV, open_log, settle
 from envs.logs import is_trained
 from envs.tokenized import Split, dry_run, split
@@ -87,10 +88,14 @@ class Args:
     """score an action by its mean token log-probability, not the sum"""
     chat_template: str | None = None
     """a Jinja template in place of the model's; by default what the environment asks for"""
+    chat_template_kwargs: str = "{}"
+    """a JSON object of options for the template, such as {"enable_thinking": false}"""
     history_turns: int | None = None
     """earlier turns in the context, -1 for all; by default what the log or the environment asks for, or all"""
     max_context_tokens: int = 2048
     """a longer context loses its oldest turns"""
+    max_observation_tokens: int | None = None
+    """a longer observation loses its middle"""
     max_new_tokens: int | None = None
     """length cap of a reply; by default enough for the longest in the log"""
     stop: tuple[str, ...] = ()
@@ -133,6 +138,8 @@ class Args:
     # The machine
     device: str = "auto"
     """cpu, cuda or cuda:N; auto takes a card if there is one"""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """of the arithmetic; auto is bfloat16 on a card that has it, else float32"""
     micro_batch_tokens: int = 1024
     """tokens in one pass through the model; changes memory and speed, not the gradient"""
     activation_checkpointing: bool = False
@@ -172,7 +179,8 @@ class Turn:
 
     context: Tokens
     candidates: tuple[Tokens, ...] = ()  # scoring: every admissible action; generating: the sampled reply alone
-    overflowed: bool = False
+    overflowed: bool = False  # it lost history
+    shortened: bool = False  # its observation was cut
     taken: slice = field(default_factory=lambda: slice(None))  # which of the policy's log-probabilities were acted on
     logprobs: Tensor = field(default_factory=Tensor)  # those, when sampled: one if scoring, one a token if generating
     value: float = 0.0
@@ -186,58 +194,29 @@ class Turn:
 
 # ---------------------------------------------------- The agent ----------------------------------------------------
 
-PLAIN_LAYOUT = "{% for m in messages %}{{ m.content }}\n{% if m.role == 'user' %}Action:\n{% endif %}{% endfor %}"
-CUT = "\0"  # text is tokenised separately on either side of this mark
 DROP_BLOCK = 4  # overflow drops this many turns at a time, so that consecutive contexts still share their start
 LOGITS_PER_CHUNK = 2**24
-CACHE_FACTOR = 4  # a cache may hold this many times --micro-batch-tokens, as it is far smaller than activations
+CACHE_FACTOR = 8  # a cache may hold this many times --micro-batch-tokens, as it is far smaller than activations
 
 
-class Prompter:
-    """Turns conversations and actions into token ids, through the model's own chat template where it has one."""
+class Prompter(Layout):
+    """Chooses what the model reads and may say. `Layout` puts that through the model's chat template."""
 
     def __init__(self, args: Args, config: Any) -> None:
         saved = args.adapter_dir and (args.adapter_dir / "tokenizer_config.json").exists()  # holds the prompt layout
         source = args.adapter_dir if saved else args.model
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        self.args, self.tokenizer = args, tokenizer
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        super().__init__(tokenizer, args, config.is_encoder_decoder)
         self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
-        tokenizer.chat_template = args.chat_template or tokenizer.chat_template
-        if not tokenizer.chat_template:
-            start = "{{ bos_token }}" if tokenizer.bos_token_id in tokenizer.encode("") else ""
-            tokenizer.chat_template = start + PLAIN_LAYOUT + ("{{ eos_token }}" if config.is_encoder_decoder else "")
-        controls = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.control_text = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
-        try:
-            self.has_system_role = "SYSTEM" in self.render([("system", "SYSTEM"), ("user", "USER")])
-        except jinja2.TemplateError:
-            self.has_system_role = False
-        closing_text = self.render([("user", "USER"), ("assistant", "REPLY")], prompt=False).split("REPLY")[-1]
-        self.end_of_turn = next((id for id in self.encode(closing_text) if id in controls), tokenizer.eos_token_id)
 
-    def quote(self, text: str) -> str:
-        """Cut through anything that reads as a control token, so that it stays text."""
-        return self.control_text.sub(lambda found: found[0][0] + CUT + found[0][1:], text)
-
-    def encode(self, text: str) -> Tokens:
-        return tuple(id for piece in text.split(CUT) for id in self.tokenizer.encode(piece, add_special_tokens=False))
-
-    def render(self, messages: list[tuple[str, str]], prompt: bool = True) -> str:
-        chat = [{"role": role, "content": self.quote(content)} for role, content in messages]
-        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt))
-
-    def context(self, messages: list[Message], first_turn: int) -> Tokens:
+    def context(self, messages: list[Message], tools: Sequence[Tool], first_turn: int) -> Tokens:
         """The instructions, the task (the first observation, and the first after any logged examples), and the
         conversation from `first_turn` on."""
-        system = [(m["role"], m["content"]) for m in messages if m["role"] == "system"]
-        dialogue = [(m["role"], m["content"]) for m in messages if m["role"] != "system"]
-        opening = [] if self.has_system_role else [content for _, content in system]
-        examples = len(list(takewhile(lambda m: "weight" in m, (m for m in messages if m["role"] == "assistant"))))
-        if self.args.history_turns != 0:
-            opening += [dialogue[2 * task][1] for task in sorted({0, examples}) if task < first_turn]
-        (_, observation), *rest = dialogue[2 * first_turn :]
-        head = system if self.has_system_role else []
-        return self.encode(self.render([*head, ("user", "\n\n".join([*opening, observation])), *rest]))
+        system = [message for message in messages if message["role"] == "system"]
+        dialogue = messages[len(system) :]
+        examples = len(list(takewhile(lambda reply: "weight" in reply, dialogue[1::2])))
+        task = [dialogue[2 * n] for n in sorted({0, examples}) if n < first_turn and self.args.history_turns != 0]
+        return self.encode(self.render([*system, *task, *dialogue[2 * first_turn :]], tools))
 
     def candidates(self, actions: list[str]) -> tuple[Tokens, ...]:
         encoded = [self.encode(self.quote(action)) for action in actions]
@@ -245,34 +224,24 @@ class Prompter:
         nested = any(longer[: len(shorter)] == shorter for shorter, longer in pairwise(sorted(encoded)))
         return tuple((*ids, self.end_of_turn) if nested or not ids else ids for ids in encoded)
 
-    def turn(self, messages: list[Message], actions: list[str]) -> Turn:
+    def turn(self, messages: list[Message], actions: list[str], tools: Sequence[Tool] = ()) -> Turn:
         """The turn that answers the last message, with as much history as the window and the token limit allow."""
         candidates, window = self.candidates(actions), self.args.history_turns
+        since = partial(self.context, messages, tools)
         reply_room = max(map(len, candidates), default=self.args.max_new_tokens or 0)
         limit = min(self.args.max_context_tokens, self.positions - reply_room)
         now = sum(message["role"] == "assistant" for message in messages)
         first = 0 if window is None or window < 0 else max(0, now - window)
-        context = self.context(messages, first)
-        if len(context) <= limit:
-            return Turn(context, candidates)
-        starts = [*range(first - first % DROP_BLOCK + DROP_BLOCK, now, DROP_BLOCK), now]
-        fits = bisect.bisect(starts, False, hi=len(starts) - 1, key=lambda n: len(self.context(messages, n)) <= limit)
-        context = self.context(messages, starts[fits])
+        if overflowed := len(context := since(first)) > limit:
+            starts = [*range(first - first % DROP_BLOCK + DROP_BLOCK, now, DROP_BLOCK), now]
+            fits = bisect.bisect(starts, False, hi=len(starts) - 1, key=lambda start: len(since(start)) <= limit)
+            context = since(starts[fits])
         if len(context) > limit:
             raise UsageError(
-                f"One turn needs {len(context)} tokens with no history and {limit} fit. Shorten the observation or "
-                "raise --max-context-tokens; the model's own positions must also hold --max-new-tokens."
+                f"One turn needs {len(context)} tokens with no history and {limit} fit. Set --max-observation-tokens "
+                "or raise --max-context-tokens; the model's own positions must also hold --max-new-tokens."
             )
-        return Turn(context, candidates, overflowed=True)
-
-    def has_ended(self, reply: Tokens) -> bool:
-        ends = reply[-1] in (self.end_of_turn, self.tokenizer.eos_token_id)
-        return ends or any(stop in self.tokenizer.decode(reply) for stop in self.args.stop)
-
-    def reply_text(self, reply: Tokens) -> str:
-        """What the environment hears: no control tokens, and nothing from the first stop string on."""
-        text: str = self.tokenizer.decode(reply, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text[: min((text.index(stop) for stop in self.args.stop if stop in text), default=None)]
+        return Turn(context, candidates, overflowed, self.shorten(messages[-1]["content"]) != messages[-1]["content"])
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
@@ -287,17 +256,26 @@ class PrefixTree:
     def __init__(self, keep: bool = True) -> None:
         self.keep = keep  # keys and values; a tree that is used once needs none
         self.scores: dict[Any, tuple[Tensor, float]] = {}  # the policy and value of each turn that was scored
-        self.clear()
-
-    def clear(self) -> None:
         self.nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> node, numbered so that parents come first
         self.hidden: list[Tensor] = []  # (nodes, width) from each pass
-        self.layers: list[Tensor] = []  # each layer's keys, then its values: (heads, nodes, head width)
+        self.layers: list[Tensor] = []  # each layer's keys, then its values: (heads, room for nodes, head width)
+
+    def trim(self, budget: int) -> None:
+        if len(self.nodes) > CACHE_FACTOR * budget:
+            self.nodes, self.hidden, self.layers = {}, [], []
 
     def add(self, sequence: Tokens) -> list[int]:
         """The sequence's path of nodes."""
         node = -1
         return [node := self.nodes.setdefault((node, token), len(self.nodes)) for token in sequence]
+
+    def store(self, start: int, parts: list[Tensor]) -> None:
+        """Keep the keys and values of the nodes from `start` on. Spare room saves copying all of them every time."""
+        self.layers = self.layers or [part[:, :0] for part in parts]
+        for number, (layer, part) in enumerate(zip(self.layers, parts, strict=True)):
+            if layer.shape[1] < len(self.nodes):
+                self.layers[number] = nn.functional.pad(layer, (0, 0, 0, len(self.nodes) * 3 // 2 - layer.shape[1]))
+            self.layers[number][:, start : len(self.nodes)] = part
 
     def cache(self, rows: Tensor) -> Any:
         """A key-value cache whose rows hold the given nodes."""
@@ -312,11 +290,19 @@ def load_config(model: str) -> Any:
         return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
 
 
+def lora_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """peft's LoRA layer in fewer kernels, and without its float32 copy of the inputs."""
+    outputs: Tensor = layer.base_layer(inputs)
+    down, up = (part["default"].weight.to(outputs.dtype).T for part in (layer.lora_A, layer.lora_B))
+    narrow, scale = inputs.flatten(0, -2).to(outputs.dtype) @ down, layer.scaling["default"]
+    return outputs if layer.disable_adapters else outputs.flatten(0, -2).addmm(narrow, up, alpha=scale).view_as(outputs)
+
+
 def load_model(args: Args, config: Any, device: torch.device) -> Any:
     """The frozen, quantised model with a trainable adapter."""
     # Most CPUs are many times slower in bfloat16, and float16 would need loss scaling.
     fast_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if fast_bfloat16 else torch.float32
+    dtype = getattr(torch, args.dtype.replace("auto", "bfloat16" if fast_bfloat16 else "float32"))
     quantization: dict[str, Any] = {
         "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype},
         "int8": {"load_in_8bit": True, "llm_int8_threshold": 0.0},  # outlier columns would depend on the batch
@@ -340,6 +326,8 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     for module in model.modules():
         if type(module).__module__.startswith("bitsandbytes"):
             module.train()  # in eval mode these layers take CPU shortcuts that are inexact or bypass autograd
+        if "default" in getattr(module, "lora_A", ()) and not (module.lora_variant or module.lora_bias["default"]):
+            module.forward = partial(lora_forward, module)
         if type(module).__name__ == "NewGELUActivation":
             module.forward = nn.GELU(approximate="tanh").forward  # the same function in one kernel instead of eight
         if args.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
@@ -352,7 +340,7 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.args, self.device = args, torch.device(args.device)
+        self.args, self.device = args, torch.empty(0, device=args.device).device  # "cuda" gets its number
         self.scoring = args.action_mode == "score"
         config = load_config(args.model)
         with loading(args.model):
@@ -447,8 +435,6 @@ class Agent(nn.Module):
 
     def grow(self, tree: PrefixTree, sequences: list[Tokens]) -> list[list[int]]:
         """Add the sequences to the tree, run the model on the nodes that are new, and return each one's path."""
-        if len(tree.nodes) > CACHE_FACTOR * self.args.micro_batch_tokens:
-            tree.clear()
         known = len(tree.nodes)
         paths = {sequence: tree.add(sequence) for sequence in dict.fromkeys(sequences)}
         nodes = sorted(set().union(*paths.values()))
@@ -458,8 +444,7 @@ class Agent(nn.Module):
             hidden, cache = self.trunk(cache=cache, use_cache=tree.keep, **self.tree_inputs(tree, nodes, len(old)))
             tree.hidden.append(hidden[0])
             if tree.keep:
-                new = [part[0, :, len(old) :] for layer in cache.layers for part in (layer.keys, layer.values)]
-                tree.layers = [torch.cat(parts, 1) for parts in zip(tree.layers, new, strict=True)] if known else new
+                tree.store(known, [part[0, :, len(old) :] for own in cache.layers for part in (own.keys, own.values)])
         return [paths[sequence] for sequence in sequences]
 
     @torch.no_grad()
@@ -480,6 +465,7 @@ class Agent(nn.Module):
         """Run each context with its continuation. Returns (nodes, width), and each pair's path through them."""
         sequences = [self.decoder_start(context) + continuation for context, continuation in pairs]
         if self.shares:
+            tree.trim(self.args.micro_batch_tokens)
             paths = self.grow(tree, sequences)
             return torch.cat(tree.hidden), paths
         # Without a tree, each sequence takes a padded row, unless it begins another and can be read off that one.
@@ -535,17 +521,19 @@ class Agent(nn.Module):
     def packs(self, turns: list[AnyTurn]) -> Iterator[list[AnyTurn]]:
         """Group turns into passes of at most --micro-batch-tokens, placing those that share the most together."""
         pack: list[AnyTurn] = []
-        nodes = rows = 0
+        nodes, rows, last = 0, 0, Tokens()
         for turn in sorted(turns, key=lambda t: (0 if self.shares else len(t.context), t.context, t.candidates)):
             if pack and (turn.context, turn.candidates) == (pack[-1].context, pack[-1].candidates):
                 pack.append(turn)  # a repeat is free
                 continue
             branches = {action[:-1] for action in turn.candidates} or {()}
             alone = len(turn.context) + sum(map(len, branches))
-            nodes += alone - (shared_length(pack[-1].context, turn.context) if pack else 0)
+            nodes += alone - shared_length(last, turn.context)
+            last = turn.context + min(branches)
             rows += len(branches)
             size = nodes if self.shares else rows * (len(turn.context) + max(map(len, branches)))
-            if pack and size > max(self.args.micro_batch_tokens, alone):
+            # Splitting a long episode would run its history again, so a pack may be a little larger than its turn.
+            if pack and size > max(self.args.micro_batch_tokens, 1.25 * alone):
                 yield pack
                 pack, nodes, rows = [], alone, len(branches)
             pack.append(turn)
@@ -553,7 +541,9 @@ class Agent(nn.Module):
             yield pack
 
     def sample(self, logprobs: Tensor, greedy: bool) -> Tensor:
-        return logprobs.argmax(-1) if greedy else logprobs.exp().multinomial(1, generator=self.rng).squeeze(-1)
+        running = logprobs.exp().cumsum(-1)  # one draw a row, where torch.multinomial makes one for every token
+        drawn = running[..., -1:] * torch.rand(running[..., -1:].shape, generator=self.rng, device=self.device)
+        return logprobs.argmax(-1) if greedy else (running[..., :-1] <= drawn).sum(-1)
 
     def generate(self, wave: list[Turn], tree: PrefixTree, greedy: bool) -> None:
         """Sample each turn's reply from the plain softmax, in padded rows with a key-value cache."""
@@ -562,7 +552,9 @@ class Agent(nn.Module):
         encoded = self.decoder_inputs([turn.context for turn in wave])
         cache, cached = None, 0
         if self.shares and min(map(len, starts)) > 1:  # read the contexts as a tree, then give each row its own path
-            nodes, _ = self.pad(self.grow(tree, [start[:-1] for start in starts]), side="left")
+            tree.trim(self.args.micro_batch_tokens)
+            paths = [path for pack in self.packs(wave) for path in self.grow(tree, [t.context[:-1] for t in pack])]
+            nodes, _ = self.pad(paths, side="left")
             cache, cached = tree.cache(nodes), nodes.shape[1]
         for step in range(self.args.max_new_tokens or 0):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, cached:]
@@ -590,7 +582,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, episodes: list[Episode], tree: PrefixTree, greedy: bool = False) -> list[tuple[Turn, Message]]:
         """Answer each episode: the turn to learn from, and the reply for the environment."""
-        turns = [self.prompter.turn(episode.messages, episode.actions if self.scoring else []) for episode in episodes]
+        turns = [self.prompter.turn(e.messages, e.actions if self.scoring else [], e.tools) for e in episodes]
         if not self.scoring:
             ordered = sorted(turns, key=lambda turn: turn.context)
             longest = max(len(turn.context) for turn in turns) + (self.args.max_new_tokens or 0)
@@ -613,18 +605,18 @@ class Agent(nn.Module):
         return answers
 
 
-def evaluate(agent: Agent, pool: Pool | None, label: str) -> dict[str, float] | None:
-    count, greedy = agent.args.eval_episodes, agent.args.eval_greedy
-    if pool is None or count == 0:
-        return None
+def policy_of(agent: Agent) -> Callable[[list[Episode]], list[Message]]:
     tree = PrefixTree()
-    agent.rng.manual_seed(agent.args.seed)
-    return pool.evaluate(lambda episodes: [reply for _, reply in agent.act(episodes, tree, greedy)], count, label)
+    agent.rng.manual_seed(agent.args.seed * ranks.size + ranks.rank)
+    return lambda episodes: [reply for _, reply in agent.act(episodes, tree, agent.args.eval_greedy)]
+
+
+def evaluate(agent: Agent, pool: Pool | None, label: str) -> dict[str, float] | None:
+    count = agent.args.eval_episodes
+    return pool.evaluate(policy_of(agent), count, label) if pool and count else None
 
 
 # ----------------------------------------------------- The data -----------------------------------------------------
-
-SHORT_REPLY = 8  # tokens, on average; over longer replies a product of ratios is almost always near 0 or at its cap
 
 
 @dataclass(eq=False)
@@ -645,9 +637,9 @@ def flatten(trajectories: list[Trajectory]) -> list[LoggedTurn]:
     return [turn for trajectory in trajectories for turn in trajectory]
 
 
-def logged_turn(prompter: Prompter, history: list[Message], reply: Message) -> LoggedTurn:
+def logged_turn(prompter: Prompter, history: list[Message], reply: Message, tools: list[Tool]) -> LoggedTurn:
     scoring = prompter.args.action_mode == "score"
-    turn = LoggedTurn(**vars(prompter.turn(history, reply["actions"] if scoring else [])))
+    turn = LoggedTurn(**vars(prompter.turn(history, reply["actions"] if scoring else [], tools)))
     if scoring:
         choice = reply["actions"].index(reply["content"])
         turn.taken = slice(choice, choice + 1)
@@ -660,22 +652,21 @@ def logged_turn(prompter: Prompter, history: list[Message], reply: Message) -> L
 
 def tokenize(prompter: Prompter, episode: Record) -> Trajectory:
     """The turns that playing the episode online would have made, less any that cannot fit the context."""
-    messages, turns = episode["messages"], Trajectory()
+    messages, tools, turns = episode["messages"], episode.get("tools", []), Trajectory()
     for index, message in enumerate(messages):
         with suppress(UsageError):
-            turns += [logged_turn(prompter, messages[:index], message)] if is_trained(message) else []
+            turns += [logged_turn(prompter, messages[:index], message, tools)] if is_trained(message) else []
         if turns:  # a turn that is not trained on hands its reward to the last that is
             turns[-1].reward += prompter.args.reward_scale * message.get("reward", 0.0)
     for turn, following in pairwise(turns):
         turn.following = following
-    if turns and episode.get("truncated") and messages[-1]["role"] == "user":
+    if turns and episode.get("truncated") and messages[-1]["role"] != "assistant":
         with suppress(UsageError):
-            turns[-1].following = prompter.turn(messages, [])
+            turns[-1].following = prompter.turn(messages, [], tools)
     return turns
 
 
 # ---------------------------------------------------- Advantages ----------------------------------------------------
-
 
 MAX_RATIO = 3.0  # a ratio beyond this is one unlikely action, which must not outweigh all the others
 
@@ -686,10 +677,13 @@ def freeze(agent: Agent, trajectories: list[Trajectory]) -> None:
     turns = flatten(trajectories)
     last_observations = [own[-1].following for own in trajectories if own[-1].following]
     packs: list[Any] = [*agent.packs(turns), *agent.packs(last_observations)]
-    for pack in tqdm(packs, "Valuing", leave=False, unit=" packs", disable=None):
+    results = []
+    for pack in tqdm(ranks.share(packs), "Valuing", leave=False, unit=" packs", disable=ranks.rank > 0 or None):
         logprobs, _, values = agent(pack)
         for turn, own, value in zip_longest(pack, logprobs, values.tolist()):
-            turn.value, turn.logprobs = value, turn.logprobs if own is None else own[turn.taken].cpu()
+            results.append((value, [] if own is None else own[turn.taken].tolist()))
+    for turn, (value, taken) in zip(flatten(packs), ranks.join(results), strict=True):
+        turn.value, turn.logprobs = value, torch.tensor(taken)
     for turn in turns:
         turn.next_value = turn.following.value if turn.following else 0.0
 
@@ -747,11 +741,24 @@ def minibatches(turns: list[LoggedTurn], size: int, rng: np.random.Generator) ->
     return [dealt[len(turns) * number // count : len(turns) * (number + 1) // count] for number in range(count)]
 
 
+def descend(agent: Agent, optimizer: Optimizer) -> float:
+    """Add up the gradients of all processes, clip them, and step if they are finite. Returns their norm."""
+    weights = [weight for weight in agent.parameters() if weight.requires_grad]
+    if ranks.size > 1:
+        flat = torch.cat([(torch.zeros_like(own) if own.grad is None else own.grad).flatten() for own in weights])
+        distributed.all_reduce(flat)
+        for weight, gradient in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = gradient.view_as(weight)
+    norm = nn.utils.clip_grad_norm_(weights, agent.args.max_grad_norm).item()
+    if math.isfinite(norm):
+        optimizer.step()
+    return norm
+
+
 def backward(agent: Agent, minibatch: list[LoggedTurn], cloning: bool, vf_coef: float) -> dict[str, float]:
     """Accumulate one minibatch's gradient, pack by pack, and return its statistics."""
-    args = agent.args
-    stats: dict[str, list[float]] = defaultdict(list)
-    for pack in agent.packs(minibatch):
+    args, stats = agent.args, []
+    for pack in agent.packs(ranks.share(minibatch)):
         logprobs, entropies, values = agent(pack)
         # One entry for each decision: a turn when scoring, a token when generating.
         new = torch.cat([own[turn.taken] for turn, own in zip(pack, logprobs, strict=True)])
@@ -770,9 +777,8 @@ def backward(agent: Agent, minibatch: list[LoggedTurn], cloning: bool, vf_coef: 
             terms |= {"approx_kl": ratio - 1 - log_ratio, "clipfrac": ratio != clipped, "log_ratio": log_ratio.abs()}
             loss = terms["policy_loss"] + (args.kl_coef or 0.0) * terms["behaviour_kl"]
         ((loss.sum() + vf_coef * value_loss.sum()) / len(minibatch)).backward()
-        for name, tensor in terms.items():
-            stats[name] += tensor.tolist()
-    return {name: float(np.max(series) if name == "log_ratio" else np.mean(series)) for name, series in stats.items()}
+        stats.append({name: tensor.tolist() for name, tensor in terms.items()})
+    return ranks.average(stats)
 
 
 def update(agent: Agent, optimizer: Optimizer, turns: list[LoggedTurn], number: int, bar: Dashboard) -> dict[str, Any]:
@@ -786,23 +792,20 @@ def update(agent: Agent, optimizer: Optimizer, turns: list[LoggedTurn], number: 
     vf_coef = args.vf_coef / max(np.var([turn.target for turn in turns]).item(), 0.01)
     batches = minibatches(turns, args.minibatch_size or 1, np.random.default_rng([args.seed, number]))
     rates = args.bc_learning_rate if cloning else args.learning_rate, args.critic_learning_rate
-    history, skipped = defaultdict(list), 0
+    history = defaultdict(list)
     for step, minibatch in enumerate(batches):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = (rate or 0.0) * (1 - step / len(batches))
         optimizer.zero_grad()
         for name, value in backward(agent, minibatch, cloning, vf_coef).items():
             history[name].append(value)
-        grad_norm = nn.utils.clip_grad_norm_([*agent.adapter.values(), *agent.critic.parameters()], args.max_grad_norm)
-        if grad_norm.isfinite():
-            optimizer.step()
-            history["grad_norm"].append(grad_norm.item())
-        else:
-            skipped += 1
+        if math.isfinite(grad_norm := descend(agent, optimizer)):
+            history["grad_norm"].append(grad_norm)
         bar.advance(f"Cloning {number + 1}" if cloning else f"PPO round {number + 1 - args.bc_epochs}", len(minibatch))
+    steps = len(history.get("grad_norm", []))
     first = {} if cloning else {"losses/initial_log_ratio": history.pop("log_ratio")[0]}
     means = {f"losses/{name}": float(np.mean(series)) for name, series in history.items()}
-    return first | means | {"losses/optimizer_steps": len(batches) - skipped, "losses/skipped_steps": skipped}
+    return first | means | {"losses/optimizer_steps": steps, "losses/skipped_steps": len(batches) - steps}
 
 
 # ------------------------------------------------ Saving and loading ------------------------------------------------
@@ -845,42 +848,41 @@ def build(args: Args, run: RunFolder) -> tuple[Agent, Optimizer, dict[str, Any]]
 def save(run: RunFolder, agent: Agent, optimizer: Optimizer, **state: Any) -> None:
     """Write the checkpoint, and beside it a plain PEFT adapter."""
     state |= {"adapter": agent.adapter, "critic": agent.critic.state_dict(), "reference": agent.reference}
-    with run.saving(vars(agent.args), state) as stage:
+
+    def write(stage: Path) -> None:
         torch.save(state | {"optimizer": optimizer.state_dict()}, stage / "checkpoint.pt")
         agent.model.save_pretrained(stage / "adapter", save_embedding_layers=False)
         agent.prompter.tokenizer.save_pretrained(stage / "adapter")  # with the prompt layout as its chat template
         if state["critic"]["3.weight"].any():  # its output layer is zero until it has seen a reward
             save_file(state["critic"], stage / "adapter/critic.safetensors")
 
+    run.save(vars(agent.args), state, write)
+
 
 # ----------------------------------------------------- Settings -----------------------------------------------------
 
 
-def resolve_machine(args: Args, causal_rate: float) -> Args:
-    """Settle every setting that was left to the model or the machine."""
-    rate = 1e-3 if load_config(args.model).is_encoder_decoder else causal_rate
-    rate = rate if args.learning_rate is None else args.learning_rate
-    device = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    return replace(args, learning_rate=rate, device=device, **settings.normalize(vars(args)))
+def connect(args: Args) -> None:
+    """Under torchrun, meet the other processes and take a card."""
+    if distributed.is_torchelastic_launched() and not distributed.is_initialized():
+        if on_cards := args.device != "cpu" and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if on_cards else "gloo")
+        ranks.connect(distributed.get_rank(), distributed.get_world_size(), distributed.all_gather_object)
 
 
 def resolve(args: Args, log: Log, pool: Pool | None) -> Prompter:
     """Settle every setting that was left to the log or the environment. The prompter holds the result."""
-    gentle = resolve_machine(args, causal_rate=1e-4).learning_rate  # fast cloning erases what the model knew
-    args = replace(resolve_machine(args, causal_rate=4e-4), bc_learning_rate=args.bc_learning_rate or gentle)
+    args, config = replace(args, **settings.normalize(vars(args), torch.cuda.is_available())), load_config(args.model)
+    gentle, rate = (1e-3, 1e-3) if config.is_encoder_decoder else (1e-4, 4e-4)  # fast cloning erases what a model knew
+    args.bc_learning_rate = args.bc_learning_rate or args.learning_rate or gentle
+    args.learning_rate = rate if args.learning_rate is None else args.learning_rate
     args.chat_template = args.chat_template or (pool.preference("chat_template", None) if pool else None)
     with loading(args.model):
-        prompter = Prompter(args, load_config(args.model))
-    lengths = [len(prompter.encode(prompter.quote(reply["content"]))) + 1 for reply in log.replies()]
-    prompter.args = args = replace(args, **settle(args, log, pool, lengths))
-    args.minibatch_size = args.minibatch_size or min(max(len(lengths) // 32, 8), 512)
-    if args.max_weight is None:
-        args.max_weight = 2.0 if args.action_mode == "score" or np.mean(lengths) <= SHORT_REPLY else 0.0
-    if args.kl_coef is None:
-        args.kl_coef = 0.03 if args.max_weight else 0.5
-    if args.ppo_rounds and not args.max_weight:
-        print(f"Every turn has weight 1, and a KL penalty of {args.kl_coef} holds the policy.")
-    settings.check_resume(vars(args))
+        prompter = Prompter(args, config)
+    log.word_calls(prompter.spoken)
+    prompter.args = replace(args, **settle(args, log, pool, prompter))
+    settings.check_resume(vars(prompter.args))
     return prompter
 
 
@@ -964,9 +966,8 @@ def train(args: Args, log: Log, data: Data, pool: Pool | None, run: RunFolder) -
 
     rounds, kept = len(progress.gains) - 1, progress.best_round
     if rounds:
-        print(
-            f"Stopped after round {rounds}: {progress.stopped or 'the last'}. Keeping round {kept or '0, the clone'}."
-        )
+        reason = progress.stopped or "the last"
+        print(f"Stopped after round {rounds}: {reason}. Keeping round {kept or '0, the clone'}.")
         agent.load_state_dict(progress.best, strict=False)
     save(run, agent, optimizer, progress=vars(progress))
     summary = {name: vars(progress)[name] for name in ("global_step", "initial_eval", "bc_eval", "stopped")}
@@ -976,6 +977,7 @@ def train(args: Args, log: Log, data: Data, pool: Pool | None, run: RunFolder) -
 
 def main(args: Args) -> dict[str, Any]:
     """Train as `args` say, and return what summary.json holds."""
+    connect(args)
     settings.check(vars(args), torch.cuda.device_count())
     args = args if args.data or args.env_id else replace(args, env_id=DEMO_ENV)
     log, kwargs = open_log(args), parse_kwargs(args.env_kwargs)

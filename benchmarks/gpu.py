@@ -84,7 +84,9 @@ def seconds(work: Callable[[], object]) -> float:
 def plain_rollout(agent: ppo.Agent, pool: Pool, turns: int) -> None:
     """What most people write: at every turn, `generate` on padded rows of the whole history."""
     for _ in range(turns):
-        ids, mask = agent.pad([agent.prompter.context(episode.messages, 0) for episode in pool.episodes], side="left")
+        ids, mask = agent.pad(
+            [agent.prompter.context(episode.messages, [], 0) for episode in pool.episodes], side="left"
+        )
         rows = agent.model.generate(input_ids=ids, attention_mask=mask, do_sample=True, top_k=0, max_new_tokens=REPLY)
         pool.step([{"content": agent.prompter.reply_text(row)} for row in rows[:, ids.shape[1] :].tolist()])
 

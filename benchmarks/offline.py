@@ -19,8 +19,10 @@ from envs.recording import play
 
 ROOT = Path(__file__).parents[1]
 BABYAI, GUESS = "BabyAI-GoToRedBallNoDists-v0", "GuessNumber-v0"
-SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --quantization none"
+SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --quantization none --micro-batch-tokens 384"
+TUNED = "--gae-lambda 0.5 --kl-coef 0.01 --max-weight 5"  # on seed 101
 FILTERED = "--min-return 0.001 --ppo-rounds 0"  # in these games only a win pays
+FILTERED_RATE = {BABYAI: 1e-3, GUESS: 4e-4}  # those of PPO, as the gentler rate of cloning leaves it undertrained
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Setting:
     env_id: str
     turns: int
     flags: str = ""
+    ppo_flags: str = ""
     random_share: float = 1.0
     bare: bool = False  # without `logprob` and `actions`, as outside logs come
 
@@ -35,8 +38,8 @@ class Setting:
 Row = Literal["babyai", "guess", "guess-bare", "guess-expert"]
 ROWS: dict[Row, Setting] = {
     "babyai": Setting(BABYAI, 20_000),
-    "guess": Setting(GUESS, 5000, SMOL),
-    "guess-bare": Setting(GUESS, 5000, SMOL, bare=True),
+    "guess": Setting(GUESS, 5000, SMOL, f"{TUNED} --ppo-rounds 8 --patience 8"),
+    "guess-bare": Setting(GUESS, 5000, SMOL, TUNED, bare=True),
     "guess-expert": Setting(GUESS, 2000, SMOL, random_share=0.3),
 }
 
@@ -65,9 +68,10 @@ def compare(row: Row, seed: int, out: Path) -> tuple[Any, Any]:
     write_log(setting, seed, log)
     training = ["--data", log, "--seed", seed, *setting.flags.split()]
     evaluation = ["--env-id", setting.env_id, "--eval-episodes", 500]
-    ppo = run("ppo_offline.py", out / f"{row}-ppo-{seed}", *training, *evaluation)
+    ppo = run("ppo_offline.py", out / f"{row}-ppo-{seed}", *training, *setting.ppo_flags.split(), *evaluation)
+    filtering = [*FILTERED.split(), "--learning-rate", FILTERED_RATE[setting.env_id]]
     # Trained without an environment, which spares a second evaluation of the untrained model.
-    run("ppo_offline.py", filtered := out / f"{row}-filtered-{seed}", *training, *FILTERED.split())
+    run("ppo_offline.py", filtered := out / f"{row}-filtered-{seed}", *training, *filtering)
     flags = ["--init-adapter", filtered / "adapter", "--total-timesteps", 0, "--seed", seed, *evaluation]
     return ppo, run("ppo_multiturn.py", out / f"{row}-filtered-eval-{seed}", *flags)
 

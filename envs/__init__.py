@@ -1,6 +1,7 @@
 """Text environments, the pool that plays them, and the logs they leave. Nothing here imports torch.
 
-`make`, `match_action`, `choose_task`, `Described` and `Prompts` are for your own code. The rest serves the scripts.
+`make`, `match_action`, `find_call`, `choose_task`, `Tasks`, `Described` and `Prompts` are for your own code. The rest
+serves the scripts.
 """
 
 from envs.command import command
@@ -14,6 +15,8 @@ from envs.parsing import match_action
 from envs.pool import Pool
 from envs.prompts import Prompts
 from envs.runs import RunFolder
+from envs.tasks import Tasks
+from envs.tools import find_call
 from envs.worded import Described
 
 __all__ = [
@@ -26,9 +29,11 @@ __all__ = [
     "Prompts",
     "Record",
     "RunFolder",
+    "Tasks",
     "UsageError",
     "choose_task",
     "command",
+    "find_call",
     "make",
     "match_action",
     "parse_kwargs",

@@ -85,6 +85,8 @@ def play_by_hand(env_id: str, env_kwargs: str = "{}", seed: int = 1) -> None:
     with closing(make(env_id, **parse_kwargs(env_kwargs))) as env:
         episode = contract.start(env, seed)
         print(*(message["content"] for message in episode.messages), sep="\n\n")
+        for tool in episode.tools:
+            print(f"Tool: {json.dumps(tool['function'], ensure_ascii=False)}")
         while not episode.done:
             if actions := episode.actions:
                 print(f"Actions: {' | '.join(actions[:30])}", f"... {len(actions)} in all" if len(actions) > 30 else "")

@@ -11,18 +11,23 @@ import numpy as np
 
 from envs.episodes import MAX_EPISODE_TURNS, Episode, Step
 from envs.errors import UsageError
+from envs.tools import schemas
 
-FIRST_EVAL_SEED = 1_000_000_000  # training seeds stay below it
+FIRST_VALIDATION_SEED, FIRST_EVAL_SEED = 999_000_000, 1_000_000_000  # training seeds stay below both
 Task = TypeVar("Task")
 
 
-def choose_task(seed: int | None, training: Sequence[Task], evaluation: Sequence[Task]) -> Task:
+def choose_task(
+    seed: int | None, training: Sequence[Task], evaluation: Sequence[Task], validation: Sequence[Task] = ()
+) -> Task:
     """The task for a seed: drawn from the training ones, or for an evaluation seed the next unseen one in order."""
     evaluating = seed is not None and seed >= FIRST_EVAL_SEED
     if not (evaluation if evaluating else training):
         raise UsageError(f"The environment has no {'evaluation' if evaluating else 'training'} tasks.")
     if seed is not None and evaluating:
         return evaluation[(seed - FIRST_EVAL_SEED) % len(evaluation)]
+    if seed is not None and seed >= FIRST_VALIDATION_SEED and validation:
+        return validation[(seed - FIRST_VALIDATION_SEED) % len(validation)]
     return random.Random(seed).choice(training)
 
 
@@ -34,7 +39,8 @@ def start(env: gym.Env[str, str], seed: int) -> Episode:
     if instructions := info.get("instructions"):
         messages.insert(0, {"role": "system", "content": _text(instructions, "instructions")})
     limit = max(MAX_EPISODE_TURNS, preference(env, "max_steps") or 0)
-    return Episode(seed, messages, _actions(info), history_turns=preference(env, "history_turns"), max_turns=limit)
+    window, tools = preference(env, "history_turns"), schemas(info.get("tools"))
+    return Episode(seed, messages, _actions(info), history_turns=window, max_turns=limit, tools=tools)
 
 
 def preference(env: gym.Env[str, str], name: str) -> Any:
@@ -59,7 +65,9 @@ def step(env: gym.Env[str, str], reply: str) -> Step:
     )
     success = None if info.get("success") is None else bool(info["success"])
     observation, invalid = _text(observation, "observation"), bool(info.get("invalid"))
-    return Step(observation, _reward(reward), bool(terminated), bool(truncated), _actions(info), invalid, success)
+    if (role := info.get("role") or "user") not in ("user", "tool"):
+        raise UsageError(f"The environment's info['role'] is {reprlib.repr(role)}. Return 'tool' or 'user'.")
+    return Step(observation, _reward(reward), bool(terminated), bool(truncated), _actions(info), invalid, success, role)
 
 
 def _unpack(result: Any, method: str, fields: str) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from tqdm import tqdm
 
+from envs import ranks
 from envs.diagnoses import diagnose
 from envs.episodes import Record
 from envs.errors import warn
@@ -32,29 +33,35 @@ class Dashboard:
         self.rows = read_rows(folder / "metrics.jsonl")
         self.diagnosed = {diagnosis["name"] for diagnosis in read_rows(folder / "diagnoses.jsonl")}
         self.random_play = cache(partial(turns_to_a_reward, settings))
-        self.wandb, self.stamped = None, (step, time.perf_counter())
-        if settings["track"]:
-            self.wandb = import_module("wandb").init(project="cleanturn", name=folder.name, config=settings)
-        self.events = EventFileWriter(str(folder), flush_secs=5)
-        # Hides whatever an interrupted run logged after its last checkpoint.
-        self.events.add_event(Event(step=step + 1, file_version="brain.Event:2"))
-        self.events.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+        self.wandb: Any = None
+        self.stamped, self.asked_to_stop = (step, time.perf_counter()), False
+        if run.writes:
+            self._open_loggers(step)
         self.bar = tqdm(
             desc="Training",
             total=total,
             initial=step,
             unit=" turns",
             bar_format=BAR_FORMAT,
-            disable=step >= total,
+            disable=step >= total or not run.writes,
             nrows=24,  # tqdm would hide the bar in a terminal that reports no height
         )
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         self.handlers = {number: signal.signal(number, self._ask_to_stop) for number in numbers}
 
+    def _open_loggers(self, step: int) -> None:
+        if self.settings["track"]:
+            name = self.run.path.name
+            self.wandb = import_module("wandb").init(project="cleanturn", name=name, config=self.settings)
+        self.events = EventFileWriter(str(self.run.path), flush_secs=5)
+        # Hides whatever an interrupted run logged after its last checkpoint.
+        self.events.add_event(Event(step=step + 1, file_version="brain.Event:2"))
+        self.events.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+
     def _ask_to_stop(self, *_: object) -> None:
-        if self.run.stopping:
+        if self.asked_to_stop:
             raise KeyboardInterrupt
-        self.run.stopping = True
+        self.asked_to_stop = True
         # Not print, which the signal may have interrupted.
         os.write(2, b"\nStopping once this iteration or pass is saved. Interrupt again to stop now and lose it.\n")
 
@@ -70,6 +77,9 @@ class Dashboard:
         return {"global_step": step, "charts/SPS": speed, "charts/success_rate": None, "charts/episodic_return": None}
 
     def log(self, metrics: dict[str, Any], episodes: Iterable[Record], name: str = "episodes.jsonl") -> None:
+        self.run.stopping = any(ranks.join([self.asked_to_stop]))  # all processes stop at the same save
+        if not self.run.writes:
+            return
         self.run.append("metrics.jsonl", [metrics])
         self.run.append(name, episodes)
         self.rows.append(metrics)
@@ -103,6 +113,7 @@ class Dashboard:
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
         self.bar.close()
-        self.events.close()
+        if self.run.writes:
+            self.events.close()
         if self.wandb:
             self.wandb.finish()

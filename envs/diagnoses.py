@@ -20,7 +20,8 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
         return mean(known) if len(rows) >= count + skip and len(known) == count else math.nan
 
     # bfloat16 rounds differently in different batches; float32 hardly does.
-    if (gap := recent("losses/initial_log_ratio", 1)) > (0.01 if settings["device"] == "cpu" else 1.0):
+    exact = settings["dtype"] == "float32" or (settings["dtype"], settings["device"]) == ("auto", "cpu")
+    if (gap := recent("losses/initial_log_ratio", 1)) > (0.01 if exact else 1.0):
         yield (
             "mismatch",
             f"The rollout and the update disagree about the same reply, by {gap:.2g} in log-probability, so PPO is "
@@ -68,9 +69,8 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
         )
     useless = recent("losses/explained_variance", 30) < 0.005 or recent("losses/explained_variance", 10) < -0.5
     gain = recent("charts/episodic_return", 5) - recent("charts/episodic_return", 5, skip=25)
-    if (
-        useless and not turns and len(returns) > 1 and not gain > 0.15 * (max(returns) - min(returns))
-    ):  # one-turn tasks need none
+    stuck = not turns and len(returns) > 1 and not gain > 0.15 * (max(returns) - min(returns))
+    if useless and stuck and settings["vf_coef"]:  # one-turn tasks learn without a critic
         yield (
             "critic",
             "The critic explains none of the returns, so advantages are mostly noise. Bring returns to about 1 with "

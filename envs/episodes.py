@@ -1,6 +1,6 @@
 """An episode, and the JSON line that logs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
@@ -9,6 +9,7 @@ MAX_EPISODE_TURNS = 1000  # truncates an episode that would never end, unless it
 # `role` and `content`; an assistant's message also has `reward` and may have `logprob`, `actions` and `invalid`.
 Message = dict[str, Any]
 Record = dict[str, Any]  # an episode as a line of a log holds it
+Tool = dict[str, Any]  # a JSON schema
 
 
 class Step(NamedTuple):
@@ -21,11 +22,12 @@ class Step(NamedTuple):
     actions: list[str]
     invalid: bool = False
     success: bool | None = None
+    role: str = "user"  # or "tool"
 
 
 @dataclass
 class Episode:
-    """A conversation: optional instructions, then observations (user) and replies (assistant) in turn."""
+    """A conversation: optional instructions, then observations (user or tool) and replies (assistant) in turn."""
 
     seed: int
     messages: list[Message]
@@ -36,6 +38,7 @@ class Episode:
     history_turns: int | None = None  # what the environment asks for, so that a log alone gives a sensible run
     max_turns: int = MAX_EPISODE_TURNS
     failure: str | None = None  # the traceback of an environment that did not answer the last reply
+    tools: list[Tool] = field(default_factory=list)
 
     @property
     def done(self) -> bool:
@@ -51,7 +54,7 @@ class Episode:
 
     def add(self, reply: Message, step: Step) -> None:
         message = {"role": "assistant", **reply, "reward": step.reward} | ({"invalid": True} if step.invalid else {})
-        self.messages += [message, {"role": "user", "content": step.observation}]
+        self.messages += [message, {"role": step.role, "content": step.observation}]
         self.actions, self.terminated = step.actions, step.terminated
         self.truncated = not step.terminated and (step.truncated or len(self.messages) > 2 * self.max_turns)
         if self.done:
@@ -59,12 +62,13 @@ class Episode:
 
     def fail(self, reply: Message, failure: str) -> None:
         """End as truncated, with nothing changed: the reply is neither blamed nor rewarded for the failure."""
-        self.add(reply, Step(self.messages[-1]["content"], 0.0, False, True, self.actions, success=False))
+        last = self.messages[-1]
+        self.add(reply, Step(last["content"], 0.0, False, True, self.actions, success=False, role=last["role"]))
         self.failure = failure
 
     def record(self) -> Record:
         """One line of an episode log."""
-        optional = {"history_turns": self.history_turns, "failure": self.failure}
+        optional = {"history_turns": self.history_turns, "failure": self.failure, "tools": self.tools or None}
         return {
             "format_version": FORMAT_VERSION,
             "seed": self.seed,

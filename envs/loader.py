@@ -21,6 +21,7 @@ WORDED = {
 
 OWN = {
     "GuessNumber-v0": "envs.guess_number:GuessNumber",
+    "HTTP-v0": "envs.adapters.http:OverHTTP",
     "Prompts-v0": "envs.prompts:Prompts",
     "ALFWorld-v0": "envs.adapters.alfworld:ALFWorld",
     "GEM-v0": "envs.adapters.gem:Gem",
@@ -47,14 +48,14 @@ def make(env_id: str, **kwargs: Any) -> gym.Env[str, str]:
     return env
 
 
-def parse_kwargs(text: str) -> dict[str, Any]:
-    """Read the value of `--env-kwargs`."""
+def parse_kwargs(text: str, flag: str = "--env-kwargs", example: str = '{"tries": 5}') -> dict[str, Any]:
+    """Read a flag's JSON object."""
     try:
         if isinstance(kwargs := json.loads(text), dict):
             return kwargs
     except json.JSONDecodeError:
         pass
-    raise UsageError(f"""--env-kwargs is {text}, which is not a JSON object. Write it like '{{"tries": 5}}'.""")
+    raise UsageError(f"{flag} is {text}, which is not a JSON object. Write it like '{example}'.")
 
 
 def _registered(module: str, name: str) -> Callable[..., gym.Env[str, str]]:

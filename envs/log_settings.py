@@ -4,7 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from envs import ranks
 from envs.errors import UsageError, warn
+from envs.layout import Layout
 from envs.loader import parse_kwargs
 from envs.logs import Log, read_log
 from envs.pool import Pool
@@ -12,6 +14,7 @@ from envs.recording import random_log
 from envs.shapes import Shape
 
 DEMO_ENV, DEMO_TURNS = "BabyAI-GoToRedBallNoDists-v0", 5000  # the log of a run that is given none
+SHORT_REPLY = 8  # tokens, on average; over longer replies a product of ratios is almost always near 0 or at its cap
 
 
 def open_log(args: Any) -> Log:
@@ -22,12 +25,14 @@ def open_log(args: Any) -> Log:
         log = read_log(args.data, shape, args.ppo_rounds > 0, args.min_return)
     else:
         log = random_log(args.env_id, parse_kwargs(args.env_kwargs), DEMO_TURNS, args.seed, args.min_return)
+        log = ranks.join([log])[0]  # every process needs the same
     print(log)
     return log
 
 
-def settle(args: Any, log: Log, pool: Pool | None, lengths: list[int]) -> dict[str, Any]:
-    """The settings that were left to the log or, failing that, the environment. `lengths` are those of its replies."""
+def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, Any]:
+    """The settings that were left to the log or, failing that, the environment."""
+    lengths = [len(layout.encode(layout.quote(reply["content"]))) + 1 for reply in log.replies()]
     prefers: Callable[[str, Any], Any] = pool.preference if pool else lambda _, default: default
     mode, rounds = _action_mode(args.action_mode, log), args.ppo_rounds
     if rounds and len(set(returns := log.returns())) == 1:
@@ -47,8 +52,16 @@ def settle(args: Any, log: Log, pool: Pool | None, lengths: list[int]) -> dict[s
         warn(f"{cut:,} replies are longer than --max-new-tokens. Only their start is trained on.")
     windows = (args.history_turns, log.history_turns(), prefers("history_turns", -1))
     window = next(window for window in windows if window is not None)
+    short = mode == "score" or sum(lengths) <= SHORT_REPLY * len(lengths)
+    max_weight = (2.0 if short else 0.0) if args.max_weight is None else args.max_weight
+    kl_coef = (0.03 if max_weight else 0.5) if args.kl_coef is None else args.kl_coef
+    if rounds and not max_weight:
+        print(f"Every turn has weight 1, and a KL penalty of {kl_coef} holds the policy.")
     return {
         "action_mode": mode,
+        "minibatch_size": args.minibatch_size or min(max(len(lengths) // 32, 8), 512),
+        "max_weight": max_weight,
+        "kl_coef": kl_coef,
         "bc_epochs": epochs,
         "ppo_rounds": rounds,
         "max_new_tokens": cap,

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,17 @@ class Log:
         facts = self.summary()
         scores = "success {success_rate:.2f}, return {mean_return:.2f}" if self.returns() else "not all have a reward"
         return ("The log has {episodes:,} episodes and {turns:,} turns: " + scores + ".").format(**facts)
+
+    def word_calls(self, spoken: Callable[[str, list[Any]], str | None]) -> None:
+        """Make tool calls part of their replies' text: as `spoken` words them, or else as a line of JSON each."""
+        for number, line in enumerate(self.lines):
+            if b'"tool_calls":' in line:
+                episode = json.loads(line)
+                for reply in episode["messages"]:
+                    if calls := reply.pop("tool_calls", None):
+                        plain = [reply["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
+                        reply["content"] = spoken(reply["content"], calls) or "\n".join(filter(None, plain))
+                (self.lines[number],) = Log([episode]).lines
 
     def replies(self) -> Iterator[Message]:
         """Every agent turn that is trained on."""

@@ -1,19 +1,15 @@
 """A one-turn task made of prompts and a reward function, as in classic RLHF."""
 
 import inspect
-import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
-from envs.contract import choose_task
-from envs.errors import UsageError
-from envs.jsonfile import read_records
+from envs.tasks import Tasks
 from envs.user_code import find
 
-Row = dict[str, Any]  # a "prompt", and any other fields
 RUNNING_TEXT = "{{ bos_token }}{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -38,22 +34,14 @@ class Prompts(gym.Env[str, str]):
         continue_text: bool = False,
         success_at: float | None = None,
     ) -> None:
-        rows = read_prompts(Path(path))
-        if eval_path:
-            evaluation = read_prompts(Path(eval_path))
-        else:
-            evaluation = random.Random(0).sample(rows, max(1, len(rows) // 5))
-        unseen = {row["prompt"] for row in evaluation}
-        self.splits = [row for row in rows if row["prompt"] not in unseen], evaluation
-        if not self.splits[0]:
-            raise UsageError(f"{path} has no prompt left for training beside those for evaluation. Add more.")
+        self.tasks = Tasks(path, eval_path, key="prompt")
         self.reward = find(reward, "--env-kwargs") if isinstance(reward, str) else reward
         self.fields = dict(list(inspect.signature(self.reward).parameters.items())[2:])
         self.instructions, self.success_at = instructions, success_at
         self.chat_template = RUNNING_TEXT if continue_text else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
-        self.row = choose_task(seed, *self.splits)
+        self.row = self.tasks.choose(seed)
         return self.row["prompt"], {"instructions": self.instructions}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
@@ -63,22 +51,3 @@ class Prompts(gym.Env[str, str]):
         }
         reward = self.reward(self.row["prompt"], action, **fields)
         return "", reward, True, False, {} if self.success_at is None else {"success": reward >= self.success_at}
-
-
-def read_prompts(path: Path) -> list[Row]:
-    if not path.is_file():
-        raise UsageError(f"There is no file {path}. Correct the path in --env-kwargs.")
-    rows = []
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        for line, record in read_records(path, lambda _: False):
-            rows.append(record if isinstance(record, dict) else {"prompt": record})
-            if not isinstance(prompt := rows[-1].get("prompt"), str) or not prompt.strip():
-                raise UsageError(f'{path}, line {line}: there is no text under "prompt".')
-    else:
-        try:
-            rows = [{"prompt": line.strip()} for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-        except UnicodeDecodeError as error:
-            raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if not rows:
-        raise UsageError(f"{path} holds no prompts.")
-    return rows

@@ -18,6 +18,7 @@ LEARNING = {
     "charts/success_rate": ("Success", "Recent training episodes. Dashed: before training."),
     "charts/episodic_return": ("Return", "Recent training episodes. Dashed: before training."),
     "charts/episodic_length": ("Episode length", "In turns. Dashed: before training."),
+    "validation/mean_return": ("Validation return", "On fixed episodes. The highest is kept as the best adapter."),
     "heldout/gain": ("Held-out gain", "Advantage gained over the clone. The highest round is kept."),
     "heldout/bc_loss": ("Held-out cloning loss", "Negative log-probability of the logged replies."),
     "charts/effective_turns": ("Effective turns", "How much of the log still supports the policy."),
@@ -33,11 +34,13 @@ HEALTH = {
     "charts/invalid_rate": ("Invalid replies", "The share that names no action."),
     "charts/cut_rate": ("Cut replies", "The share that reaches the length cap."),
     "charts/overflow_rate": ("Overflowing turns", "The share that loses history."),
+    "charts/observation_cut_rate": ("Cut observations", "The share that lost their middle."),
     "charts/env_failures": ("Environment failures", "So far."),
     "charts/SPS": ("Speed", "Turns a second."),
 }
 BASELINES = dict(zip(LEARNING, ("success_rate", "mean_return", "mean_length"), strict=False))
 STAGES = {"initial_eval": "before training", "bc_eval": "after cloning", "final_eval": "after training"}
+STAGES |= {"best_eval": "best adapter"}
 TRANSCRIPTS = 2  # early, and as many late
 
 

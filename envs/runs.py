@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from envs import ranks
 from envs.diagnoses import conclusion
 from envs.errors import EnvironmentFailure, UsageError
 from envs.logs import Log
@@ -33,10 +34,13 @@ class RunFolder:
 
     def __init__(self, path: str | None, resume: str | None) -> None:
         self.path, self.resume = Path(str(path)), bool(resume)
+        self.writes = ranks.rank == 0
         self.stopping = False  # asked to stop after the next save
         self.lock = FileLock(self.path / ".lock", timeout=0)  # the system releases it however the process ends
 
     def __enter__(self) -> Self:
+        if not self.writes:
+            return self
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock.acquire()
@@ -57,10 +61,13 @@ class RunFolder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.lock.release()
         program = [Path(sys.executable).name, sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
+        if ranks.size > 1:
+            nodes = ["--nnodes", os.environ["GROUP_WORLD_SIZE"]] if os.environ["GROUP_WORLD_SIZE"] != "1" else []
+            program = ["torchrun", *nodes, "--nproc-per-node", os.environ["LOCAL_WORLD_SIZE"], sys.argv[0]]
         command = shlex.join([*program, "--resume", str(self.path)])
         advice = f"Continue from the last checkpoint with: {command}" if self.has_checkpoint() else "Nothing was saved."
         if isinstance(error, KeyboardInterrupt):
-            raise KeyboardInterrupt(advice) from None
+            raise KeyboardInterrupt(advice if self.writes else "") from None
         if isinstance(error, EnvironmentFailure):
             raise EnvironmentFailure(f"{error}\n{advice}") from None
         if isinstance(error, _CannotSave) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -82,32 +89,37 @@ class RunFolder:
             raise UsageError(f"{path} has format version {state.get('format_version')}. Upgrade cleanturn to open it.")
         return state
 
-    @contextmanager
-    def saving(self, settings: dict[str, Any], state: dict[str, Any]) -> Iterator[Path]:
-        """A staging folder for a checkpoint and an adapter. The report follows them."""
-        state |= {"format_version": CHECKPOINT_VERSION, "log_sizes": self._log_sizes()}
-        policy = {"format_version": CHECKPOINT_VERSION, "args": {name: settings[name] for name in SAVED_WITH_ADAPTER}}
-        progress = {name: state["progress"][name] for name in ("global_step", "initial_eval")}
-        with self._staging() as stage:
-            (stage / "adapter").mkdir()
-            _write_json(stage / "adapter/policy.json", policy)
-            _write_json(stage / "args.json", settings | {"versions": {name: version(name) for name in LIBRARIES}})
-            _write_json(stage / "progress.json", progress)
-            yield stage
-        self._write_report()
+    def save(self, settings: dict[str, Any], state: dict[str, Any], write: Callable[[Path], object]) -> None:
+        """Have `write` put a checkpoint and an adapter in a staging folder. The report follows them."""
+        if self.writes:
+            state |= {"format_version": CHECKPOINT_VERSION, "log_sizes": self._log_sizes()}
+            policy = {name: settings[name] for name in SAVED_WITH_ADAPTER}
+            progress = {name: state["progress"][name] for name in ("global_step", "initial_eval")}
+            with self._staging() as stage:
+                (stage / "adapter").mkdir()
+                _write_json(stage / "adapter/policy.json", {"format_version": CHECKPOINT_VERSION, "args": policy})
+                _write_json(stage / "args.json", settings | {"versions": {name: version(name) for name in LIBRARIES}})
+                _write_json(stage / "progress.json", progress)
+                write(stage)
+                if state["progress"].get("best_step") == progress["global_step"]:
+                    shutil.copytree(stage / "adapter", stage / "best_adapter")
+            self._write_report()
+        ranks.join([])  # no process leaves before the save is whole
         if self.stopping:
             raise KeyboardInterrupt
 
     def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
-        with self._staging() as stage:
-            _write_json(stage / "summary.json", summary)
-        self._write_report()
+        if self.writes:
+            with self._staging() as stage:
+                _write_json(stage / "summary.json", summary)
+            self._write_report()
         print(f"Curves and transcripts are in {self.path / 'report.html'}\n{conclusion(summary)}".strip())
         return summary
 
     def write_episodes(self, log: Log) -> None:
-        with (self.path / "episodes.jsonl").open("wb") as file:
-            file.writelines(log.lines)
+        if self.writes:
+            with (self.path / "episodes.jsonl").open("wb") as file:
+                file.writelines(log.lines)
 
     def append(self, log: str, rows: Iterable[dict[str, Any]]) -> None:
         (self.path / "summary.json").unlink(missing_ok=True)  # a finished run is being extended
@@ -117,7 +129,7 @@ class RunFolder:
     def rewind_logs(self, sizes: dict[str, int]) -> None:
         """Drop the rows written after a checkpoint, which the resumed run will write again."""
         for log, size in self._log_sizes().items():
-            if size > sizes.get(log, 0):
+            if self.writes and size > sizes.get(log, 0):
                 os.truncate(self.path / log, sizes.get(log, 0))
 
     def _log_sizes(self) -> dict[str, int]:

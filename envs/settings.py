@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import tyro
 
+from envs import ranks
 from envs.errors import UsageError
 from envs.loader import parse_kwargs
 
@@ -21,15 +22,17 @@ AT_LEAST_ONE = f"{COUNTS} micro_batch_tokens max_context_tokens max_new_tokens".
 LOWEST = dict.fromkeys(AT_LEAST_ONE, 1) | {
     "history_turns": -1,
     "bc_epochs": -1,
+    "max_observation_tokens": 32,
     "env_timeout": 0.01,
     "min_return": -sys.maxsize,
 }
 SHARES = ("gamma", "gae_lambda", "held_out")
-MACHINE = "device micro_batch_tokens activation_checkpointing env_workers env_timeout"
+MACHINE = "device dtype micro_batch_tokens activation_checkpointing env_workers env_timeout"
 FREE_ON_RESUME = f"{MACHINE} resume run_dir total_timesteps ppo_rounds save_every track dry_run".split()
 # An adapter is the same policy, and its critic means the same, only under these settings. So they are saved with it.
 POLICY = "model quantization action_mode length_normalize history_turns max_context_tokens max_new_tokens stop"
-SAVED_WITH_ADAPTER = f"{POLICY} gamma reward_scale env_id env_kwargs".split()
+LAYOUT = "chat_template_kwargs max_observation_tokens"
+SAVED_WITH_ADAPTER = f"{POLICY} {LAYOUT} gamma reward_scale env_id env_kwargs".split()
 
 
 def parse(kind: type[Args], argv: Sequence[str] | None = None) -> Args:
@@ -60,11 +63,14 @@ def check(settings: dict[str, Any], cuda_devices: int) -> None:
         if isinstance(value, int | float) and not low <= value <= high:
             allowed = f"between {low} and 1" if high == 1 else "finite" if low < -1 else f"finite and at least {low}"
             raise UsageError(f"{_flag(name)} is {value}. It must be {allowed}.")
+    parse_kwargs(settings["chat_template_kwargs"], "--chat-template-kwargs", '{"enable_thinking": false}')
     device = settings["device"]
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise UsageError(f"Unknown device {device}. Use --device auto, cpu, cuda or cuda:N.")
     if device.startswith("cuda") and int(device[5:] or 0) >= cuda_devices:
         raise UsageError(f"PyTorch sees no CUDA device {device}. Install a CUDA build, or use --device cpu.")
+    if ranks.size > 1 and ":" in device:
+        raise UsageError("Under torchrun each process takes a card of its own. Use --device cuda.")
     adapter = Path(settings["resume"], "adapter") if settings["resume"] else settings["init_adapter"]
     base = _base_model(adapter) if adapter else None
     if base and Path(base).name.casefold() != Path(settings["model"]).resolve().name.casefold():
@@ -76,15 +82,16 @@ def check(settings: dict[str, Any], cuda_devices: int) -> None:
         raise UsageError("--track needs Weights & Biases. Run: pip install wandb")
 
 
-def normalize(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings that have more than one spelling, in the one that is saved."""
+def normalize(settings: dict[str, Any], has_cuda: bool) -> dict[str, Any]:
+    """The settings that have more than one spelling or were left to the machine, as they are saved."""
     model, name = settings["model"], re.sub(r"[^\w.-]", "_", (settings["env_id"] or "offline").split(":")[-1])
     new_folder = f"runs/{name}__{settings['seed']}__{time.strftime('%Y%m%d-%H%M%S')}"
     return {
         "model": str(Path(model).resolve()) if Path(model).is_dir() else model,
         "env_id": settings["env_id"] and _absolute(settings["env_id"]),
         "stop": tuple(stop.replace("\\n", "\n") for stop in settings["stop"] if stop),
-        "run_dir": settings["resume"] or settings["run_dir"] or new_folder,
+        "run_dir": settings["resume"] or settings["run_dir"] or ranks.join([new_folder])[0],
+        "device": settings["device"].replace("auto", "cuda" if has_cuda else "cpu"),
     }
 
 

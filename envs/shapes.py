@@ -9,12 +9,14 @@ from typing import Any
 
 from envs.episodes import FORMAT_VERSION, Message, Record
 from envs.errors import UsageError
+from envs.tools import schemas
 
 MESSAGES_KEYS = ("messages", "conversations", "conversation", "traj", "trajectory")
 REWARD_KEYS = ("reward", "meta.reward", "metadata.reward", "info.reward")
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human", "environment", "observation", "tool", "function", "ipython"], "user"),
+    **dict.fromkeys(["user", "human", "environment", "observation"], "user"),
+    **dict.fromkeys(["tool", "function", "ipython"], "tool"),
     **dict.fromkeys(["assistant", "gpt", "model", "agent", "function_call"], "assistant"),
 }
 
@@ -60,9 +62,11 @@ class Shape:
                 trained[-1]["reward"] = trained[-1].get("reward", 0.0) + episode["reward"] - paid
         if _flag(record, "truncated") and not _flag(record, "terminated"):
             episode["truncated"] = True
-        for key, kind in {"success": bool, "task_id": str | int, "history_turns": int}.items():
+        for key, kind in {"success": bool, "task_id": str | int, "history_turns": int, "seed": int}.items():
             if isinstance(record.get(key), kind):
                 episode[key] = record[key]
+        if tools := schemas(record.get("tools")):
+            episode["tools"] = tools
         return episode | {"messages": messages}
 
     def _messages(self, record: Any) -> list[Any] | None:
@@ -112,8 +116,14 @@ def _message(logged: Any, reward_key: str | None) -> Message:
     calls = logged.get("tool_calls") or logged.get("function_call") or []
     if not (calls or "content" in logged or "value" in logged):
         raise UsageError(f"the message {reprlib.repr(logged)} has no 'content' or 'value'.")
-    parts = [_text(_first(logged, ["content", "value"])), *map(_call, calls if isinstance(calls, list) else [calls])]
-    message: Message = {"role": role, "content": "\n".join(filter(None, parts))}
+    content = _first(logged, ["content", "value"])
+    parts = content if isinstance(content, list) else [content]
+    kinds = [_first(part, ["type"]) for part in parts]
+    calls = [*(p for p in parts if _first(p, ["type"]) == "tool_use"), *(calls if isinstance(calls, list) else [calls])]
+    text = _text([part for part, kind in zip(parts, kinds, strict=True) if kind != "tool_use"])
+    message: Message = {"role": "tool" if role == "user" and "tool_result" in kinds else role, "content": text}
+    if calls and role == "assistant":  # how they are worded depends on the model
+        message["tool_calls"] = [_call(call) for call in calls]
     if (reward := _first(logged, [reward_key or "reward"])) is not None:
         message["reward"] = _number(reward, "reward")
     if role != "assistant":
@@ -141,8 +151,6 @@ def _text(content: Any) -> str:
             return "\n".join(map(_text, content))
         case {"text": str(text)} | {"type": "thinking", "thinking": str(text)}:
             return text
-        case {"type": "tool_use"}:
-            return _call(content)
         case {"type": "tool_result"}:
             return _text(content.get("content"))
         case {"type": str(kind)} if any(medium in kind for medium in ("image", "audio", "video", "file", "document")):
@@ -150,7 +158,7 @@ def _text(content: Any) -> str:
     return json.dumps(content, ensure_ascii=False)  # a number, or a tool's structured answer
 
 
-def _call(call: Any) -> str:
+def _call(call: Any) -> dict[str, Any]:
     name = _first(call, ["function.name", "name"])
     arguments = _first(call, ["function.arguments", "arguments", "input", "args"])
     if name is None:
@@ -158,7 +166,7 @@ def _call(call: Any) -> str:
     if isinstance(arguments, str):
         with suppress(json.JSONDecodeError):  # the agent's own mistake stays as it was made
             arguments = json.loads(arguments)
-    return json.dumps({"name": name, "arguments": arguments or {}}, ensure_ascii=False)
+    return {"name": str(name), "arguments": arguments or {}}
 
 
 def _alternate(logged: list[Message]) -> list[Message]:
@@ -167,13 +175,15 @@ def _alternate(logged: list[Message]) -> list[Message]:
     for message in logged:
         last = messages[-1]["role"] if messages else None
         if message["role"] == "assistant":
-            messages += [message] if last == "user" else [{"role": "user", "content": ""}, message]
+            messages += [message] if last in ("user", "tool") else [{"role": "user", "content": ""}, message]
             continue
         reward = message.pop("reward", None)  # logged with an observation, it pays the reply that led there
         if reward is not None and (reply := next((m for m in reversed(messages) if m["role"] == "assistant"), None)):
             reply["reward"] = reply.get("reward", 0.0) + reward
-        role = message["role"] if last in (None, "system") else "user"
-        if role == last:
+        allowed = ("system",) if last in (None, "system") else ("tool",)
+        role = message["role"] if message["role"] in allowed else "user"
+        if role == last or last in ("user", "tool"):
+            messages[-1]["role"] = role if role == last else "user"
             messages[-1]["content"] += "\n\n" + message["content"]
         else:
             messages.append(message | {"role": role})

@@ -27,8 +27,8 @@ class Slot:
                 return self.call(contract.start, seed)
             except EnvironmentFailure as failure:
                 self._count(failure)
-            part, number = divmod(seed, contract.FIRST_EVAL_SEED)  # the seed may be the cause; stay in its split
-            seed = part * contract.FIRST_EVAL_SEED + (number + 500_009) % contract.FIRST_EVAL_SEED
+            # The seed may be the cause. Another low part keeps it in its split, as those begin at whole millions.
+            seed = seed - seed % 1_000_000 + (seed + 500_009) % 1_000_000
 
     def advance(self, episode: Episode, reply: Message) -> None:
         try:

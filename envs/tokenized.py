@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from tqdm import tqdm
 
+from envs import ranks
 from envs.episodes import Record
 from envs.errors import UsageError, warn
 from envs.logs import Log, is_trained
@@ -21,13 +22,14 @@ class TokenizedTurn(Protocol):
     candidates: tuple[tuple[int, ...], ...]
     taken: slice
     overflowed: bool
+    shortened: bool
     logprobs: Any
     value: float
     advantage: float
 
 
 Turn = TypeVar("Turn", bound=TokenizedTurn)
-COUNTS = ("context_tokens", "trained_tokens", "overflow_turns", "skipped_turns")
+COUNTS = ("context_tokens", "trained_tokens", "overflow_turns", "skipped_turns", "cut_observations")
 
 
 @dataclass
@@ -86,11 +88,12 @@ def dry_run(log: Log, tokenize: Callable[[Record], list[Turn]], decode: Callable
 
 def _walk(log: Log, tokenize: Callable[[Record], list[Turn]], counts: Counter[str]) -> Iterator[list[Turn]]:
     total = 0
-    for episode in tqdm(log, "Tokenising", leave=False, unit=" episodes", disable=None):
+    for episode in tqdm(log, "Tokenising", leave=False, unit=" episodes", disable=ranks.rank > 0 or None):
         turns, logged = tokenize(episode), sum(map(is_trained, episode["messages"]))
         total += logged
         counts["skipped_turns"] += logged - len(turns)
         counts["overflow_turns"] += logged - sum(not turn.overflowed for turn in turns)
+        counts["cut_observations"] += sum(turn.shortened for turn in turns)
         counts["context_tokens"] += sum(len(turn.context) for turn in turns)
         counts["trained_tokens"] += sum(len(turn.candidates[turn.taken][0]) for turn in turns)
         yield turns
@@ -101,6 +104,8 @@ def _walk(log: Log, tokenize: Callable[[Record], list[Turn]], counts: Counter[st
         warn(f"{counts['skipped_turns']:,} of {total:,} turns are left out. They {unfit}.")
     if shortened := counts["overflow_turns"] - counts["skipped_turns"]:
         warn(f"{shortened:,} of {total:,} turns overflow the context and lose their oldest history.")
+    if counts["cut_observations"]:
+        warn(f"{counts['cut_observations']:,} of {total:,} observations are cut to --max-observation-tokens.")
 
 
 def _harmless(text: str) -> str:

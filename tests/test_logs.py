@@ -16,7 +16,7 @@ from tiny import TOY, read_lines
 
 from envs import UsageError
 from envs.__main__ import record
-from envs.logs import read_log
+from envs.logs import Log, read_log
 from envs.shapes import Shape
 
 SAMPLES = Path(__file__).with_name("logs")
@@ -138,12 +138,13 @@ def test_tool_calls_and_replies_become_alternating_text():
         {"role": "assistant", "content": [{"type": "tool_use", "name": "find", "input": {"q": "é"}}]},
         {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "text", "text": "here"}]}]},
     ]
-    text = '{"name": "find", "arguments": {"q": "é"}}'
-    assert dialogue({"messages": messages})[2:] == [
+    text, log = '{"name": "find", "arguments": {"q": "é"}}', Log([Shape().episode({"messages": messages})])
+    log.word_calls(lambda *_: None)
+    assert dialogue(next(iter(log)))[2:] == [
         ("assistant", f"{text}\n{text}"),
-        ("user", '\n\n{"found": 1}'),
+        ("tool", '\n\n{"found": 1}'),
         ("assistant", text),
-        ("user", "here"),
+        ("tool", "here"),
     ]
 
 
@@ -166,7 +167,7 @@ def test_any_conversation_alternates_keeps_its_text_and_reads_back_unchanged(log
     logged = [*logged, {"role": "assistant", "content": "end", "reward": 1}]
     episode = Shape().episode({"messages": logged, "reward": total})
     roles = " ".join(message["role"] for message in episode["messages"]) + " "
-    assert re.fullmatch("(system )?(user assistant )+", roles)
+    assert re.fullmatch("(system )?user assistant ((user|tool) assistant )*", roles)
     text = ["".join(message["content"] for message in messages) for messages in (logged, episode["messages"])]
     assert text[0].replace("\n", "") == text[1].replace("\n", "")
     assert sum(message.get("reward", 0) for message in episode["messages"]) == episode["reward"]

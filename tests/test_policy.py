@@ -98,8 +98,8 @@ def test_packs_hold_every_turn_once_within_the_budget(gemma, forest, budget):
         sequences = [t.context + a[:-1] for t in pack for a in t.candidates or [()]]
         return len({s[: n + 1] for s in sequences for n in range(len(s))})
 
-    for pack in packs:  # only a turn that is too large by itself may stretch its pack
-        assert size(pack) <= max(budget, *(len(t.context) + sum(map(len, t.candidates)) for t in pack))
+    for pack in packs:  # only a turn that is too large by itself may stretch its pack, by a quarter
+        assert size(pack) <= max(budget, *(1.25 * (len(t.context) + sum(map(len, t.candidates))) for t in pack))
 
 
 def test_an_episode_costs_its_longest_context_once(model_dir):
@@ -194,3 +194,37 @@ def test_cuda_rollout_and_update_agree(model_dir, architecture, quantization, mo
     agent, pool = make_agent(model_dir(architecture), action_mode=mode, quantization=quantization, device="cuda")
     assert ppo.backward(agent, flatten(ppo.collect(agent, pool, 3)), 0.1)["log_ratio"] < 0.25  # bfloat16
     assert all(weight.grad.isfinite().all() for weight in agent.adapter.values())
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+@pytest.mark.parametrize("architecture", ["llama", "t5"])
+def test_bfloat16_stays_near_float32(model_dir, architecture, quantization, mode):
+    settings = {"action_mode": mode, "quantization": quantization}
+    agent, pool = make_agent(model_dir(architecture), dtype="bfloat16", **settings)
+    exact, turns = make_agent(model_dir(architecture), **settings)[0], flatten(ppo.collect(agent, pool, 2))
+    for turn in turns:
+        turn.advantage = 1.0
+    assert ppo.backward(agent, turns, 0.1)["log_ratio"] < 0.1
+    assert 1e-4 < ppo.backward(exact, turns, 0.1)["log_ratio"] < 0.25
+    assert torch.cosine_similarity(gradient(agent), gradient(exact), dim=0) > 0.95
+
+
+@pytest.mark.parametrize(("architecture", "quantization"), [("llama", "none"), ("llama", "nf4"), ("gpt2", "none")])
+def test_the_lora_layer_is_pefts(model_dir, architecture, quantization):
+    agent, pool = make_agent(model_dir(architecture), quantization=quantization)
+    turns, results = flatten(ppo.collect(agent, pool, 2)), []
+    for _ in "ours", "peft's":
+        logprobs = torch.cat(agent(turns)[0])
+        (logprobs.square().sum() + agent(turns)[2].sum()).backward()
+        results.append((logprobs, gradient(agent)))
+        replaced = [vars(module).pop("forward", None) for module in agent.modules() if hasattr(module, "lora_A")]
+        assert all(replaced) == (len(results) == 1)
+    close(*results, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_episode_longer_than_a_pack_still_runs_once(model_dir, mode):
+    agent, _ = make_agent(model_dir(), action_mode=mode, micro_batch_tokens=50)
+    turns = [ppo.Turn(tuple(range(5, 25 + 20 * n)), (tuple(range(25 + 20 * n, 33 + 20 * n)),)) for n in range(12)]
+    assert [len(pack) for pack in agent.packs(turns)] == [12]

@@ -192,3 +192,26 @@ class Extreme(gym.Env):
     def step(self, action):
         self.turn += 1
         return self.observation, float(len(action) % 2), self.turn == self.turns, False, self.info
+
+
+class LongWinded(gym.Env):
+    def reset(self, *, seed=None, options=None):
+        return "x" * 5000, {"actions": ["red", "blue"]}
+
+    def step(self, action):
+        return "", float(action == "red"), True, False, {}
+
+
+class Contrary(gym.Env):
+    """Three turns. Only "red" pays, or only "blue" in validation if `contrary`."""
+
+    def __init__(self, contrary=False):
+        self.contrary = contrary
+
+    def reset(self, *, seed=None, options=None):
+        self.turn, self.paid = 0, "blue" if self.contrary and 999_000_000 <= seed < 10**9 else "red"
+        return "go", {"actions": ["red", "blue"]}
+
+    def step(self, action):
+        self.turn += 1
+        return "go", (action == self.paid) / 3, self.turn == 3, False, {"actions": ["red", "blue"]}

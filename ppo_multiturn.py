@@ -280,11 +280,6 @@ class PrefixTree:
         return cache
 
 
-def load_config(model: str) -> Any:
-    with loading(model):
-        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-
-
 def lora_forward(layer: Any, inputs: Tensor) -> Tensor:
     """peft's LoRA layer in fewer kernels, and without its float32 copy of the inputs."""
     outputs: Tensor = layer.base_layer(inputs)
@@ -337,8 +332,8 @@ class Agent(nn.Module):
         super().__init__()
         self.args, self.device = args, torch.empty(0, device=args.device).device  # "cuda" gets its number
         self.scoring = args.action_mode == "score"
-        config = load_config(args.model)
         with loading(args.model):
+            config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
             self.prompter = Prompter(args, config)
             self.model = load_model(args, config, self.device)
         self.config, self.seq2seq = config.get_text_config(decoder=True), config.is_encoder_decoder
@@ -594,7 +589,7 @@ class Agent(nn.Module):
         answers = []
         for turn, episode in zip(turns, episodes, strict=True):
             policy, turn.value = tree.scores[turn.context, turn.candidates]
-            choice = int(self.sample(policy, greedy))
+            choice = int(policy.argmax() if greedy else policy.exp().multinomial(1, generator=self.rng))
             turn.taken, turn.logprobs = slice(choice, choice + 1), policy[choice : choice + 1].cpu()
             answers.append((turn, {"content": episode.actions[choice], "actions": episode.actions}))
         return answers
@@ -840,7 +835,9 @@ def resolve(args: Args, pool: Pool) -> Args:
     if warmup is None and args.init_adapter and not Path(args.init_adapter, "critic.safetensors").exists():
         warmup = 3  # a new critic's advantages are noise, which would undo what the adapter knows
         print(f"The adapter has no critic, so the first {warmup} iterations are a warm-up that trains only a critic.")
-    rate = 1e-3 if load_config(args.model).is_encoder_decoder else 1e-4
+    with loading(args.model):
+        config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
+    rate = 1e-3 if config.is_encoder_decoder else 1e-4
     return replace(
         args,
         **settings.normalize(vars(args), torch.cuda.is_available()),

@@ -285,11 +285,6 @@ class PrefixTree:
         return cache
 
 
-def load_config(model: str) -> Any:
-    with loading(model):
-        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-
-
 def lora_forward(layer: Any, inputs: Tensor) -> Tensor:
     """peft's LoRA layer in fewer kernels, and without its float32 copy of the inputs."""
     outputs: Tensor = layer.base_layer(inputs)
@@ -342,8 +337,8 @@ class Agent(nn.Module):
         super().__init__()
         self.args, self.device = args, torch.empty(0, device=args.device).device  # "cuda" gets its number
         self.scoring = args.action_mode == "score"
-        config = load_config(args.model)
         with loading(args.model):
+            config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
             self.prompter = Prompter(args, config)
             self.model = load_model(args, config, self.device)
         self.config, self.seq2seq = config.get_text_config(decoder=True), config.is_encoder_decoder
@@ -599,7 +594,7 @@ class Agent(nn.Module):
         answers = []
         for turn, episode in zip(turns, episodes, strict=True):
             policy, turn.value = tree.scores[turn.context, turn.candidates]
-            choice = int(self.sample(policy, greedy))
+            choice = int(policy.argmax() if greedy else policy.exp().multinomial(1, generator=self.rng))
             turn.taken, turn.logprobs = slice(choice, choice + 1), policy[choice : choice + 1].cpu()
             answers.append((turn, {"content": episode.actions[choice], "actions": episode.actions}))
         return answers
@@ -873,13 +868,14 @@ def connect(args: Args) -> None:
 
 def resolve(args: Args, log: Log, pool: Pool | None) -> Prompter:
     """Settle every setting that was left to the log or the environment. The prompter holds the result."""
-    args, config = replace(args, **settings.normalize(vars(args), torch.cuda.is_available())), load_config(args.model)
+    args = replace(args, **settings.normalize(vars(args), torch.cuda.is_available()))
+    args.chat_template = args.chat_template or (pool.preference("chat_template", None) if pool else None)
+    with loading(args.model):
+        config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
+        prompter = Prompter(args, config)
     gentle, rate = (1e-3, 1e-3) if config.is_encoder_decoder else (1e-4, 4e-4)  # fast cloning erases what a model knew
     args.bc_learning_rate = args.bc_learning_rate or args.learning_rate or gentle
     args.learning_rate = rate if args.learning_rate is None else args.learning_rate
-    args.chat_template = args.chat_template or (pool.preference("chat_template", None) if pool else None)
-    with loading(args.model):
-        prompter = Prompter(args, config)
     log.word_calls(prompter.spoken)
     prompter.args = replace(args, **settle(args, log, pool, prompter))
     settings.check_resume(vars(prompter.args))

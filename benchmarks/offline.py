@@ -38,7 +38,7 @@ class Setting:
 Row = Literal["babyai", "guess", "guess-bare", "guess-expert"]
 ROWS: dict[Row, Setting] = {
     "babyai": Setting(BABYAI, 20_000),
-    "guess": Setting(GUESS, 5000, SMOL, f"{TUNED} --ppo-rounds 8 --patience 8"),
+    "guess": Setting(GUESS, 5000, SMOL, f"{TUNED} --ppo-rounds 6 --patience 6"),
     "guess-bare": Setting(GUESS, 5000, SMOL, TUNED, bare=True),
     "guess-expert": Setting(GUESS, 2000, SMOL, random_share=0.3),
 }

@@ -73,6 +73,7 @@ def main(
     workloads: tuple[Name, ...] = tuple(FIELDS),
     without: tuple[str, ...] = (),
     repeats: int = 3,
+    slow_repeats: int = 1,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     peers: Path = Path("runs/peers"),
     out: Path | None = None,
@@ -83,6 +84,7 @@ def main(
         workloads: which to run
         without: leave out the contestants whose names hold one of these
         repeats: iterations of each; the table gives their median and range
+        slow_repeats: the same for AgileRL and for sharing off, which take several times as long
         model: a model in the shape of Llama, with the ChatML template
         peers: a folder for the peers' virtual environment
         out: a JSON file for every iteration's figures
@@ -93,7 +95,8 @@ def main(
         for name, own in FIELDS[workload].items():
             if any(part in name for part in without):
                 continue
-            laps = measure(name, {"model": model, "workload": workload, "iterations": repeats} | own, peers)
+            iterations = slow_repeats if name == "agilerl" or "share" in own else repeats
+            laps = measure(name, {"model": model, "workload": workload, "iterations": iterations} | own, peers)
             results.append({"workload": workload, "contestant": name, "settings": own, "iterations": laps})
             speeds, tokens = [lap["turns/s"] for lap in laps], median(lap["tokens/turn"] for lap in laps)
             share = f"{median(lap['matmul share'] for lap in laps):.0%}" if "matmul share" in laps[0] else ""

@@ -20,7 +20,8 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
         return mean(known) if len(rows) >= count + skip and len(known) == count else math.nan
 
     # bfloat16 rounds differently in different batches; float32 hardly does.
-    exact = settings["dtype"] == "float32" or (settings["dtype"], settings["device"]) == ("auto", "cpu")
+    dtype = settings.get("dtype", "auto")
+    exact = dtype == "float32" or (dtype == "auto" and settings["device"] == "cpu")
     if (gap := recent("losses/initial_log_ratio", 1)) > (0.01 if exact else 1.0):
         yield (
             "mismatch",

@@ -41,7 +41,7 @@ def needed_flop(agent: ppo.Agent, turns: list[ppo.Turn]) -> int:
 
 def ours(model: str, workload: str, iterations: int, share: bool = True, episodes: int = 0, **flags: Any) -> Meter:
     shape = WORKLOADS[workload]
-    envs, steps = (episodes or shape.episodes, shape.turns) if shape.observation else (32, 2)
+    envs, steps = (episodes or shape.episodes, shape.turns) if shape.observation else (episodes or 32, 2)
     args = ppo.Args(GAME, model=model, quantization="none", device="cpu", lora_rank=RANK, learning_rate=RATE, **flags)
     args.num_envs, args.num_steps, args.num_minibatches = envs, steps, min(STEPS, envs)
     args.max_new_tokens, args.max_context_tokens, args.anneal, args.ent_coef = shape.reply, 4096, False, 0.0

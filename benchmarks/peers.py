@@ -6,6 +6,7 @@ Both run in float32 without activation checkpointing, which would slow them, and
 
 import tempfile
 from collections.abc import Callable
+from importlib import import_module
 from itertools import count
 from typing import Any
 
@@ -105,6 +106,8 @@ def trl(model: str, workload: str, iterations: int, rows: int) -> Meter:
 
 def agilerl(model: str, workload: str, iterations: int, rows: int) -> Meter:
     """The loop of its own trainer. Without vLLM, which needs a card, it generates one prompt at a time."""
+    # It requires Liger and patches the model with it, even on a CPU, where those Triton kernels cannot run.
+    vars(import_module("agilerl"))["HAS_LIGER_KERNEL"] = False
     from agilerl.algorithms.ppo_llm import PPO
     from agilerl.llm_envs import RolloutCollector, RolloutHarness
     from agilerl.rollouts.on_policy import collate_llm_rollouts, collect_rollouts_llm
@@ -127,11 +130,11 @@ def agilerl(model: str, workload: str, iterations: int, rows: int) -> Meter:
         max_output_tokens=shape.reply,
         max_model_len=4096,
         gradient_checkpointing=False,
-        use_liger_loss=False,  # its kernels need a card
+        use_liger_loss=False,
         use_separate_reference_adapter=False,
         advantage_granularity="turn",
     )
-    meter = Meter(agent.actor)
+    meter = Meter(agent.actor.pretrained_model)
 
     def harness() -> Any:
         game = Game(workload)

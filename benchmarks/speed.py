@@ -39,8 +39,8 @@ FIELDS: dict[Name, dict[str, dict[str, Any]]] = {
         "cleanturn, sharing off": SCORE | {"share": False, "episodes": 1},
     },
     "one-turn": {
-        "cleanturn": GENERATE | {"micro_batch_tokens": 1024},
-        "cleanturn, sharing off": GENERATE | {"share": False},
+        "cleanturn": GENERATE | SMALL,
+        "cleanturn, sharing off": GENERATE | SMALL | {"share": False},
         "trl": {"rows": 8},
         "agilerl": {"rows": 8},
     },

@@ -1,5 +1,6 @@
-"""The GPU benchmark at its smallest, so that it still runs when a card is at hand."""
+"""The benchmarks at their smallest, so that they still run when they are needed. Nothing here is timed."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -15,3 +16,11 @@ def test_gpu_benchmark(device):
     (row,) = main(sizes=("tiny",), quantizations=("nf4",), turns=2, contexts=(50,), device=device)
     assert row["fits"] and row["initial log-ratio"] < (1e-4 if device == "cpu" else 0.25)
     assert {"turns/s", "rollout turns/s", "plain rollout turns/s", "tokens/s at 50"} <= row.keys()
+
+
+def test_speed_benchmark_counts_fewer_tokens_with_sharing(model_dir, tmp_path):
+    main = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/speed.py"))["main"]
+    main(("blackjack",), ("trl", "agilerl", "scoring"), repeats=1, model=model_dir(), out=tmp_path / "speed.json")
+    shared, unshared = (row["iterations"][0] for row in json.loads((tmp_path / "speed.json").read_text()))
+    assert 0 < shared["tokens/turn"] < unshared["tokens/turn"]
+    assert shared.keys() == {"turns/s", "tokens/turn", "MB", "matmul share"}

@@ -91,9 +91,7 @@ def improve(agent: ppo.Agent, optimizer: Optimizer, _: Any, progress: ppo.Progre
             yield {"losses/dpo_loss": float(np.mean(losses)), "charts/pairs": len(pairs), "charts/explored": explored}
 
 
-def open_log(
-    args: Args,
-) -> Log:
+def open_log(args: Args) -> Log:
     log = log_settings.open_log(args)
     if not args.env_id or not all("seed" in episode for episode in log):
         raise UsageError("ETO replays the logged tasks. It needs --env-id, and a `seed` in every episode.")

@@ -545,7 +545,7 @@ class Agent(nn.Module):
         starts = [self.decoder_start(turn.context) for turn in wave]
         ids, mask = self.pad(starts, side="left")
         encoded = self.decoder_inputs([turn.context for turn in wave])
-        cache, cached = None, 0
+        cache, cached, sampled = None, 0, dict.fromkeys(wave, tuple[float, ...]())
         if self.shares and min(map(len, starts)) > 1:  # read the contexts as a tree, then give each row its own path
             tree.trim(self.args.micro_batch_tokens)
             paths = [path for pack in self.packs(wave) for path in self.grow(tree, [t.context[:-1] for t in pack])]
@@ -562,9 +562,9 @@ class Agent(nn.Module):
                     turn.value, turn.candidates = value, ((),)
             logprobs = self.next_token_logprobs(hidden)
             tokens = self.sample(logprobs, greedy)[:, None]
-            chosen = logprobs.gather(1, tokens).cpu()
+            chosen = logprobs.gather(1, tokens)[:, 0].tolist()  # a small tensor for each would fragment the heap
             for turn, token, logprob in zip(wave, tokens[:, 0].tolist(), chosen, strict=True):
-                turn.candidates, turn.logprobs = ((*turn.candidates[0], token),), torch.cat([turn.logprobs, logprob])
+                turn.candidates, sampled[turn] = ((*turn.candidates[0], token),), (*sampled[turn], logprob)
             going = [row for row, turn in enumerate(wave) if not self.prompter.has_ended(turn.candidates[0])]
             if not going:
                 break
@@ -573,6 +573,8 @@ class Agent(nn.Module):
             cached, wave = 0 if cache is None else ids.shape[1], [wave[row] for row in going]
             ids, mask = torch.cat([ids, tokens], 1)[going], nn.functional.pad(mask, (0, 1), value=1)[going]
             encoded = {name: tensor[going] for name, tensor in encoded.items()}
+        for turn, own in sampled.items():
+            turn.logprobs = torch.tensor(own)
 
     @torch.no_grad()
     def act(self, episodes: list[Episode], tree: PrefixTree, greedy: bool = False) -> list[tuple[Turn, Message]]:

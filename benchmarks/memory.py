@@ -13,7 +13,9 @@ from speed import measure
 SETTINGS = {  # name: (vocabulary, turns in a batch, --micro-batch-tokens)
     "the baseline": (49_152, 64, 320),
     "16 times the batch": (49_152, 1024, 320),
+    "64 times the batch": (49_152, 4096, 320),
     "5 times the vocabulary": (262_144, 64, 320),
+    "16 times the batch, 5 times the vocabulary": (262_144, 1024, 320),
     "16 times the batch, 4 times the token budget": (49_152, 1024, 1280),
 }
 

@@ -306,10 +306,9 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     if any("Mixer" in type(module).__name__ for module in base.modules()):
         lora.exclude_modules = ["out_proj", "dt_proj"]  # Mamba reads these weights directly, past any adapter
     lora.task_type = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
-    model: Any
     if args.adapter_dir:
         with opening(args.adapter_dir):
-            model = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
+            model: Any = peft.PeftModel.from_pretrained(base, args.adapter_dir, is_trainable=True)
     else:
         model = peft.get_peft_model(base, lora)
     model.eval()  # for good: with dropout, the policy that is trained would not be the one that played
@@ -956,6 +955,8 @@ def cli() -> None:
     transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     with command():
         main(settings.parse(Args))
+    if distributed.is_initialized():  # not after an error, when it could wait for processes that are still training
+        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import torch
 
 from envs import ranks, settings
 
-script = import_module(sys.argv[1])
-args, seen, descend = settings.parse(script.Args, sys.argv[2:]), {"steps": [], "reduces": 0}, script.descend
+script = import_module(sys.argv.pop(1))
+args, seen, descend = settings.parse(script.Args, sys.argv[1:]), {"steps": [], "reduces": 0}, script.descend
 backward, all_reduce = script.backward, torch.distributed.all_reduce
 
 
@@ -33,5 +33,6 @@ def counted_reduce(tensor):
 
 
 script.backward, script.descend, torch.distributed.all_reduce = noted_backward, noted_descend, counted_reduce
-script.main(args)
+script.cli()
+assert not torch.distributed.is_initialized(), "an open process group can abort the interpreter's exit"
 torch.save(seen, Path(args.run_dir).with_name(f"rank{ranks.rank}.pt"))

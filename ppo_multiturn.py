@@ -12,13 +12,13 @@ Where this departs from textbook PPO and from token-level RLHF, and why:
 - The entropy bonus starts high and is annealed to zero: a pretrained policy is too sure of itself to explore.
 - Minibatches keep an episode's turns together, because they share their tokens.
 
+To read it, start at `iterate` and follow its calls: `collect`, `judge`, `update`. They use the model only through
+`Agent`, so all above that class can wait. `ranks` spans torchrun's processes; with one, `ranks.join` is just `list`.
 docs/ppo_multiturn.md explains every flag and metric.
 """
 
 import bisect
 import math
-import os
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +27,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import signature
 from itertools import pairwise, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -202,7 +203,7 @@ class Prompter(Layout):
         source = args.adapter_dir if saved else args.model
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         super().__init__(tokenizer, args, config.is_encoder_decoder)
-        self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
 
     def context(self, messages: list[Message], tools: Sequence[Tool], first_turn: int) -> Tokens:
         """The instructions, the task (the first observation, and the first after any logged examples), and the
@@ -237,11 +238,6 @@ class Prompter(Layout):
                 "or raise --max-context-tokens; the model's own positions must also hold --max-new-tokens."
             )
         return Turn(context, candidates, overflowed, self.shorten(messages[-1]["content"]) != messages[-1]["content"])
-
-
-def shared_length(first: Tokens, second: Tokens) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class PrefixTree:
@@ -324,45 +320,21 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     return model
 
 
-class Agent(nn.Module):
-    """The policy and the critic: one language model and a value head."""
+class LanguageModel(nn.Module):
+    """Runs any architecture on many sequences, each distinct token once. It knows nothing of RL."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args, self.device = args, torch.empty(0, device=args.device).device  # "cuda" gets its number
-        self.scoring = args.action_mode == "score"
+        self.scoring, self.tokens_computed = args.action_mode == "score", 0
         with loading(args.model):
             config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
             self.prompter = Prompter(args, config)
             self.model = load_model(args, config, self.device)
         self.config, self.seq2seq = config.get_text_config(decoder=True), config.is_encoder_decoder
-        width = self.model.get_output_embeddings().in_features
-        value_output = nn.Linear(256, 1)
-        for weight in value_output.parameters():
-            nn.init.zeros_(weight)
-        self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
-        if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
-            with opening(args.adapter_dir):
-                self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
-        self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
-        self.rng = torch.Generator(self.device)
-        self.tokens_computed = 0
         accepted = signature(self.model.get_decoder().forward).parameters
         self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.shares = not self.seq2seq and self.branches_are_isolated()
-
-    @contextmanager
-    def starting_policy(self) -> Iterator[None]:
-        """Swap in the adapter's first weights. Disabling it would give the base model, even after --init-adapter."""
-        current = {name: weight.data for name, weight in self.adapter.items()}
-        for name, weight in self.adapter.items():
-            weight.data = self.reference[name]
-        try:
-            yield
-        finally:
-            for name, weight in self.adapter.items():
-                weight.data = current[name]
 
     def pad(self, rows: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
         """Padded ids and their mask. The mask comes from lengths, so no token is ever taken for padding."""
@@ -373,7 +345,7 @@ class Agent(nn.Module):
         """The last hidden states, (rows, tokens, width), and the cache."""
         self.tokens_computed += ids.numel()
         output = self.model.get_decoder()(input_ids=ids, use_cache=use_cache, **{self.cache_name: cache}, **inputs)
-        self.trunk_output = type(output)
+        self.trunk_output = type(output)  # for `next_token_logprobs` to imitate
         return output.last_hidden_state, output.get(self.cache_name)
 
     def next_token_logprobs(self, hidden: Tensor) -> Tensor:  # (n, width) -> (n, vocabulary)
@@ -487,12 +459,41 @@ class Agent(nn.Module):
             result[:, inside] = run(states, row[inside] % size, tokens[inside])
         return result
 
+
+class Agent(LanguageModel):
+    """The policy, and a value head on its trunk. PPO plays through `act` and learns through `forward`."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__(args)
+        width, value_output = self.model.get_output_embeddings().in_features, nn.Linear(256, 1)
+        for weight in value_output.parameters():
+            nn.init.zeros_(weight)
+        self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
+        if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
+            with opening(args.adapter_dir):
+                self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
+        self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
+        self.rng = torch.Generator(self.device)
+
+    @contextmanager
+    def starting_policy(self) -> Iterator[None]:
+        """Swap in the adapter's first weights. Disabling it would give the base model, even after --init-adapter."""
+        current = {name: weight.data for name, weight in self.adapter.items()}
+        for name, weight in self.adapter.items():
+            weight.data = self.reference[name]
+        try:
+            yield
+        finally:
+            for name, weight in self.adapter.items():
+                weight.data = current[name]
+
     def forward(self, pack: list[Turn], tree: PrefixTree | None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Each turn's log-probabilities (of its candidates if scoring, of its tokens if generating), the entropy of
         each decision in it (one, or one a token), and its value."""
         actions = [action for turn in pack for action in turn.candidates]
         pairs = [(turn.context, ()) for turn in pack] + [(t.context, a[:-1]) for t in pack for a in t.candidates]
-        hidden, paths = self.hidden_states(pairs, tree or PrefixTree(keep=False))
+        hidden, paths = self.hidden_states(pairs, tree or PrefixTree(keep=False))  # the contexts, then the actions
         values = self.critic(hidden[[path[-1] for path in paths[: len(pack)]]].float()).squeeze(-1)
         if not actions:
             return [], [], values
@@ -510,14 +511,14 @@ class Agent(nn.Module):
     def packs(self, turns: list[AnyTurn]) -> Iterator[list[AnyTurn]]:
         """Group turns into passes of at most --micro-batch-tokens, placing those that share the most together."""
         pack: list[AnyTurn] = []
-        nodes, rows, last = 0, 0, Tokens()
+        nodes, rows, last = 0, 0, Tokens()  # the pack's size as a tree and as padded rows, and its last sequence
         for turn in sorted(turns, key=lambda t: (0 if self.shares else len(t.context), t.context, t.candidates)):
             if pack and (turn.context, turn.candidates) == (pack[-1].context, pack[-1].candidates):
                 pack.append(turn)  # a repeat is free
                 continue
             branches = {action[:-1] for action in turn.candidates} or {()}
-            alone = len(turn.context) + sum(map(len, branches))
-            nodes += alone - shared_length(last, turn.context)
+            alone = len(turn.context) + sum(map(len, branches))  # its nodes, if it shared nothing
+            nodes += alone - sum(takewhile(bool, map(eq, last, turn.context)))  # less what it shares with the last
             last = turn.context + min(branches)
             rows += len(branches)
             size = nodes if self.shares else rows * (len(turn.context) + max(map(len, branches)))
@@ -539,7 +540,8 @@ class Agent(nn.Module):
         starts = [self.decoder_start(turn.context) for turn in wave]
         ids, mask = self.pad(starts, side="left")
         encoded = self.decoder_inputs([turn.context for turn in wave])
-        cache, cached, sampled = None, 0, dict.fromkeys(wave, tuple[float, ...]())
+        sampled: dict[Turn, list[float]] = {turn: [] for turn in wave}  # a small tensor a token would fragment the heap
+        cache, cached = None, 0  # and how many columns of `ids` it holds
         if self.shares and min(map(len, starts)) > 1:  # read the contexts as a tree, then give each row its own path
             tree.trim(self.args.micro_batch_tokens)
             paths = [path for pack in self.packs(wave) for path in self.grow(tree, [t.context[:-1] for t in pack])]
@@ -556,9 +558,10 @@ class Agent(nn.Module):
                     turn.value, turn.candidates = value, ((),)
             logprobs = self.next_token_logprobs(hidden)
             tokens = self.sample(logprobs, greedy)[:, None]
-            chosen = logprobs.gather(1, tokens)[:, 0].tolist()  # a small tensor for each would fragment the heap
-            for turn, token, logprob in zip(wave, tokens[:, 0].tolist(), chosen, strict=True):
-                turn.candidates, sampled[turn] = ((*turn.candidates[0], token),), (*sampled[turn], logprob)
+            chosen = logprobs.gather(1, tokens)
+            for turn, token, logprob in zip(wave, tokens[:, 0].tolist(), chosen[:, 0].tolist(), strict=True):
+                turn.candidates = ((*turn.candidates[0], token),)
+                sampled[turn].append(logprob)
             going = [row for row, turn in enumerate(wave) if not self.prompter.has_ended(turn.candidates[0])]
             if not going:
                 break
@@ -615,10 +618,8 @@ def collect(agent: Agent, pool: Pool, num_steps: int) -> list[list[Turn]]:
             turn.reply, turn.reward, turn.done = episode.messages[-2], episode.messages[-2]["reward"], episode.done
             # Neither a time limit nor the end of the rollout ends the task: the critic estimates what would follow.
             if not episode.terminated and (episode.truncated or step == num_steps - 1):
-                following = agent.prompter.turn(
-                    episode.messages, episode.actions if agent.scoring else [], episode.tools
-                )
-                unplayed[Turn(following.context)] = turn
+                actions = episode.actions if agent.scoring else []
+                unplayed[Turn(agent.prompter.turn(episode.messages, actions, episode.tools).context)] = turn
     for pack in agent.packs(list(unplayed)):
         for following, value in zip(pack, agent(pack, tree)[2].tolist(), strict=True):
             unplayed[following].next_value = value
@@ -700,6 +701,7 @@ def backward(agent: Agent, minibatch: list[Turn], ent_coef: float) -> dict[str, 
         log_ratio = new - torch.cat([turn.logprobs for turn in pack]).to(agent.device)
         advantages = new.new_tensor([turn.advantage for turn in pack for _ in turn.logprobs])
 
+        # PPO's objective: follow the advantage, but gain nothing by moving far from the policy that played.
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
         policy_loss = torch.max(-advantages * ratio, -advantages * clipped)
@@ -716,6 +718,16 @@ def backward(agent: Agent, minibatch: list[Turn], ent_coef: float) -> dict[str, 
     return ranks.average(stats)
 
 
+def minibatches(agent: Agent, trajectories: list[list[Turn]]) -> Iterator[list[Turn]]:
+    """Shuffle whole trajectories, so that turns which share tokens stay together, and cut equal parts."""
+    count = agent.args.num_minibatches
+    for _ in range(agent.args.update_epochs):
+        order = torch.randperm(len(trajectories), generator=agent.rng, device=agent.device).tolist()
+        turns = [turn for index in order for turn in trajectories[index]]
+        for number in range(count):
+            yield turns[len(turns) * number // count : len(turns) * (number + 1) // count]
+
+
 def update(agent: Agent, optimizer: Optimizer, trajectories: list[list[Turn]], ent_coef: float) -> dict[str, float]:
     """Normalise the advantages, then take one optimiser step on each minibatch."""
     args, turns = agent.args, [turn for trajectory in trajectories for turn in trajectory]
@@ -726,15 +738,9 @@ def update(agent: Agent, optimizer: Optimizer, trajectories: list[list[Turn]], e
     mean, spread = advantages.mean() if len(advantages) > 1 else 0.0, max(advantages.std(), 0.1)
     for turn in turns:
         turn.advantage = float((turn.advantage - mean) / spread)
-    minibatches = []
-    edges = [len(turns) * number // args.num_minibatches for number in range(args.num_minibatches + 1)]
-    for _ in range(args.update_epochs):
-        order = torch.randperm(len(trajectories), generator=agent.rng, device=agent.device).tolist()
-        shuffled = [turn for index in order for turn in trajectories[index]]
-        minibatches += [shuffled[start:end] for start, end in pairwise(edges)]
 
     history, steps, skipped = defaultdict(list), 0, 0
-    for minibatch in minibatches:
+    for minibatch in minibatches(agent, trajectories):
         optimizer.zero_grad()
         for name, value in backward(agent, minibatch, ent_coef).items():
             history[name].append(value)
@@ -821,7 +827,7 @@ def connect(args: Args) -> None:
     """Under torchrun, meet the other processes and take a card."""
     if distributed.is_torchelastic_launched() and not distributed.is_initialized():
         if on_cards := args.device != "cpu" and torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(distributed.get_node_local_rank())
         distributed.init_process_group("cpu:gloo,cuda:nccl" if on_cards else "gloo")
         ranks.connect(distributed.get_rank(), distributed.get_world_size(), distributed.all_gather_object)
 
@@ -854,25 +860,31 @@ def resolve(args: Args, pool: Pool) -> Args:
 # ------------------------------------------------------ The run ------------------------------------------------------
 
 
-def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) -> tuple[dict[str, Any], list[Episode]]:
-    """One iteration of PPO: play, judge, update. Returns the metrics, and the episodes that ended."""
-    args, started, tokens_before = agent.args, time.perf_counter(), agent.tokens_computed
+def schedule(agent: Agent, optimizer: Optimizer, progress: Progress) -> float:
+    """Set this iteration's seed, its learning rate, and whether the adapter learns. Returns its entropy coefficient."""
+    args = agent.args
     seed = (args.seed * 1_000_003 + progress.iteration + 1) * ranks.size + ranks.rank
     agent.rng.manual_seed(seed % 2**63)  # leaves no random state to save
     remaining = 1 - progress.global_step / args.total_timesteps if args.anneal else 1.0
     optimizer.param_groups[0]["lr"] = (args.learning_rate or 0.0) * min(1.0, 2 * remaining)
-    ent_coef = args.ent_coef * remaining
     for weight in agent.adapter.values():
         weight.requires_grad_(progress.iteration >= (args.critic_warmup or 0))
+    return args.ent_coef * remaining
 
+
+def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) -> tuple[dict[str, Any], list[Episode]]:
+    """One iteration of PPO: play, judge, update. Returns the metrics, and the episodes that ended."""
+    args, started, tokens_before = agent.args, time.perf_counter(), agent.tokens_computed
+    ent_coef = schedule(agent, optimizer, progress)
     trajectories = collect(agent, pool, args.num_steps)
     turns = [turn for trajectory in trajectories for turn in trajectory]
     kl = shape_rewards(agent, turns, args.reward_scale, progress.kl_coef)
     judge(trajectories, args)
     losses = update(agent, optimizer, trajectories, ent_coef)
 
+    played_turns = sum(ranks.join([len(turns)]))
     progress.iteration += 1
-    progress.global_step += (played_turns := sum(ranks.join([len(turns)])))
+    progress.global_step += played_turns
     finished, played = pool.metrics([turn.reply for turn in turns])
     cut = [not (agent.scoring or agent.prompter.has_ended(turn.candidates[0])) for turn in turns]
     metrics = {

@@ -12,13 +12,12 @@ from running online PPO on a fixed buffer, and why:
 - The log decides when to stop: on held-out episodes, and on how many turns still carry weight. An environment, if
   there is one, only reports.
 
-The agent is that of ppo_multiturn.py, to the letter. docs/ppo_offline.md explains every flag and metric.
+To read it, start at `clone` and `improve`. The agent is that of ppo_multiturn.py, to the letter. `ranks` spans
+torchrun's processes, and changes nothing with one. docs/ppo_offline.md explains every flag and metric.
 """
 
 import bisect
 import math
-import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -26,6 +25,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import signature
 from itertools import pairwise, takewhile, zip_longest
+from operator import eq
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -207,7 +207,7 @@ class Prompter(Layout):
         source = args.adapter_dir if saved else args.model
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         super().__init__(tokenizer, args, config.is_encoder_decoder)
-        self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        self.positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
 
     def context(self, messages: list[Message], tools: Sequence[Tool], first_turn: int) -> Tokens:
         """The instructions, the task (the first observation, and the first after any logged examples), and the
@@ -242,11 +242,6 @@ class Prompter(Layout):
                 "or raise --max-context-tokens; the model's own positions must also hold --max-new-tokens."
             )
         return Turn(context, candidates, overflowed, self.shorten(messages[-1]["content"]) != messages[-1]["content"])
-
-
-def shared_length(first: Tokens, second: Tokens) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class PrefixTree:
@@ -329,45 +324,21 @@ def load_model(args: Args, config: Any, device: torch.device) -> Any:
     return model
 
 
-class Agent(nn.Module):
-    """The policy and the critic: one language model and a value head."""
+class LanguageModel(nn.Module):
+    """Runs any architecture on many sequences, each distinct token once. It knows nothing of RL."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args, self.device = args, torch.empty(0, device=args.device).device  # "cuda" gets its number
-        self.scoring = args.action_mode == "score"
+        self.scoring, self.tokens_computed = args.action_mode == "score", 0
         with loading(args.model):
             config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
             self.prompter = Prompter(args, config)
             self.model = load_model(args, config, self.device)
         self.config, self.seq2seq = config.get_text_config(decoder=True), config.is_encoder_decoder
-        width = self.model.get_output_embeddings().in_features
-        value_output = nn.Linear(256, 1)
-        for weight in value_output.parameters():
-            nn.init.zeros_(weight)
-        self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
-        if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
-            with opening(args.adapter_dir):
-                self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
-        self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
-        self.rng = torch.Generator(self.device)
-        self.tokens_computed = 0
         accepted = signature(self.model.get_decoder().forward).parameters
         self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.shares = not self.seq2seq and self.branches_are_isolated()
-
-    @contextmanager
-    def starting_policy(self) -> Iterator[None]:
-        """Swap in the adapter's first weights. Disabling it would give the base model, even after --init-adapter."""
-        current = {name: weight.data for name, weight in self.adapter.items()}
-        for name, weight in self.adapter.items():
-            weight.data = self.reference[name]
-        try:
-            yield
-        finally:
-            for name, weight in self.adapter.items():
-                weight.data = current[name]
 
     def pad(self, rows: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
         """Padded ids and their mask. The mask comes from lengths, so no token is ever taken for padding."""
@@ -378,7 +349,7 @@ class Agent(nn.Module):
         """The last hidden states, (rows, tokens, width), and the cache."""
         self.tokens_computed += ids.numel()
         output = self.model.get_decoder()(input_ids=ids, use_cache=use_cache, **{self.cache_name: cache}, **inputs)
-        self.trunk_output = type(output)
+        self.trunk_output = type(output)  # for `next_token_logprobs` to imitate
         return output.last_hidden_state, output.get(self.cache_name)
 
     def next_token_logprobs(self, hidden: Tensor) -> Tensor:  # (n, width) -> (n, vocabulary)
@@ -492,12 +463,41 @@ class Agent(nn.Module):
             result[:, inside] = run(states, row[inside] % size, tokens[inside])
         return result
 
+
+class Agent(LanguageModel):
+    """The policy, and a value head on its trunk. PPO plays through `act` and learns through `forward`."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__(args)
+        width, value_output = self.model.get_output_embeddings().in_features, nn.Linear(256, 1)
+        for weight in value_output.parameters():
+            nn.init.zeros_(weight)
+        self.critic = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), value_output).to(self.device)
+        if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
+            with opening(args.adapter_dir):
+                self.critic.load_state_dict(load_file(args.adapter_dir / "critic.safetensors"))
+        self.adapter = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.reference = {name: weight.detach().clone() for name, weight in self.adapter.items() if args.kl_coef}
+        self.rng = torch.Generator(self.device)
+
+    @contextmanager
+    def starting_policy(self) -> Iterator[None]:
+        """Swap in the adapter's first weights. Disabling it would give the base model, even after --init-adapter."""
+        current = {name: weight.data for name, weight in self.adapter.items()}
+        for name, weight in self.adapter.items():
+            weight.data = self.reference[name]
+        try:
+            yield
+        finally:
+            for name, weight in self.adapter.items():
+                weight.data = current[name]
+
     def forward(self, pack: list[Turn], tree: PrefixTree | None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Each turn's log-probabilities (of its candidates if scoring, of its tokens if generating), the entropy of
         each decision in it (one, or one a token), and its value."""
         actions = [action for turn in pack for action in turn.candidates]
         pairs = [(turn.context, ()) for turn in pack] + [(t.context, a[:-1]) for t in pack for a in t.candidates]
-        hidden, paths = self.hidden_states(pairs, tree or PrefixTree(keep=False))
+        hidden, paths = self.hidden_states(pairs, tree or PrefixTree(keep=False))  # the contexts, then the actions
         values = self.critic(hidden[[path[-1] for path in paths[: len(pack)]]].float()).squeeze(-1)
         if not actions:
             return [], [], values
@@ -515,14 +515,14 @@ class Agent(nn.Module):
     def packs(self, turns: list[AnyTurn]) -> Iterator[list[AnyTurn]]:
         """Group turns into passes of at most --micro-batch-tokens, placing those that share the most together."""
         pack: list[AnyTurn] = []
-        nodes, rows, last = 0, 0, Tokens()
+        nodes, rows, last = 0, 0, Tokens()  # the pack's size as a tree and as padded rows, and its last sequence
         for turn in sorted(turns, key=lambda t: (0 if self.shares else len(t.context), t.context, t.candidates)):
             if pack and (turn.context, turn.candidates) == (pack[-1].context, pack[-1].candidates):
                 pack.append(turn)  # a repeat is free
                 continue
             branches = {action[:-1] for action in turn.candidates} or {()}
-            alone = len(turn.context) + sum(map(len, branches))
-            nodes += alone - shared_length(last, turn.context)
+            alone = len(turn.context) + sum(map(len, branches))  # its nodes, if it shared nothing
+            nodes += alone - sum(takewhile(bool, map(eq, last, turn.context)))  # less what it shares with the last
             last = turn.context + min(branches)
             rows += len(branches)
             size = nodes if self.shares else rows * (len(turn.context) + max(map(len, branches)))
@@ -544,7 +544,8 @@ class Agent(nn.Module):
         starts = [self.decoder_start(turn.context) for turn in wave]
         ids, mask = self.pad(starts, side="left")
         encoded = self.decoder_inputs([turn.context for turn in wave])
-        cache, cached, sampled = None, 0, dict.fromkeys(wave, tuple[float, ...]())
+        sampled: dict[Turn, list[float]] = {turn: [] for turn in wave}  # a small tensor a token would fragment the heap
+        cache, cached = None, 0  # and how many columns of `ids` it holds
         if self.shares and min(map(len, starts)) > 1:  # read the contexts as a tree, then give each row its own path
             tree.trim(self.args.micro_batch_tokens)
             paths = [path for pack in self.packs(wave) for path in self.grow(tree, [t.context[:-1] for t in pack])]
@@ -561,9 +562,10 @@ class Agent(nn.Module):
                     turn.value, turn.candidates = value, ((),)
             logprobs = self.next_token_logprobs(hidden)
             tokens = self.sample(logprobs, greedy)[:, None]
-            chosen = logprobs.gather(1, tokens)[:, 0].tolist()  # a small tensor for each would fragment the heap
-            for turn, token, logprob in zip(wave, tokens[:, 0].tolist(), chosen, strict=True):
-                turn.candidates, sampled[turn] = ((*turn.candidates[0], token),), (*sampled[turn], logprob)
+            chosen = logprobs.gather(1, tokens)
+            for turn, token, logprob in zip(wave, tokens[:, 0].tolist(), chosen[:, 0].tolist(), strict=True):
+                turn.candidates = ((*turn.candidates[0], token),)
+                sampled[turn].append(logprob)
             going = [row for row, turn in enumerate(wave) if not self.prompter.has_ended(turn.candidates[0])]
             if not going:
                 break
@@ -803,7 +805,7 @@ def update(agent: Agent, optimizer: Optimizer, turns: list[LoggedTurn], number: 
     return first | means | {"losses/optimizer_steps": steps, "losses/skipped_steps": len(batches) - steps}
 
 
-# ------------------------------------------------ Saving and loading ------------------------------------------------
+# ----------------------------------------------- Setting up and saving -----------------------------------------------
 
 
 @dataclass
@@ -854,14 +856,11 @@ def save(run: RunFolder, agent: Agent, optimizer: Optimizer, **state: Any) -> No
     run.save(vars(agent.args), state, write)
 
 
-# ----------------------------------------------------- Settings -----------------------------------------------------
-
-
 def connect(args: Args) -> None:
     """Under torchrun, meet the other processes and take a card."""
     if distributed.is_torchelastic_launched() and not distributed.is_initialized():
         if on_cards := args.device != "cpu" and torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(distributed.get_node_local_rank())
         distributed.init_process_group("cpu:gloo,cuda:nccl" if on_cards else "gloo")
         ranks.connect(distributed.get_rank(), distributed.get_world_size(), distributed.all_gather_object)
 
@@ -902,24 +901,25 @@ def clone(agent: Agent, optimizer: Optimizer, data: Data, progress: Progress, ba
 def improve(agent: Agent, optimizer: Optimizer, data: Data, progress: Progress, bar: Dashboard) -> Iterator[Metrics]:
     """Rounds of PPO, for as long as the log supports them. Yields each round's metrics."""
     args, turns, held_out = agent.args, flatten(data.train), flatten(data.held_out)
-    if progress.passes >= args.bc_epochs + args.ppo_rounds or progress.stopped:
+    rounds = range(progress.passes - args.bc_epochs, args.ppo_rounds)  # those still to do
+    if not rounds or progress.stopped:
         return
-    if progress.passes == args.bc_epochs:
+    if 0 in rounds:
         agent.reference = {name: weight.detach().clone() for name, weight in agent.adapter.items()}
         progress.best = snapshot(agent)
         optimizer.state.clear()  # its moments are those of another loss
-    if progress.passes == args.bc_epochs or not all(len(turn.behaviour) for turn in turns + held_out):
-        with agent.starting_policy():
+    if 0 in rounds or not all(len(turn.behaviour) for turn in turns + held_out):
+        with agent.starting_policy():  # the clone, which stands in where the log has no probabilities
             freeze(agent, data.train + data.held_out)
     for turn in turns + held_out:
         turn.behaviour = turn.behaviour if len(turn.behaviour) else turn.logprobs
 
-    while progress.passes < args.bc_epochs + args.ppo_rounds and not progress.stopped:
-        if progress.passes > args.bc_epochs:  # before the first round, the clone has just been frozen
+    for number in takewhile(lambda _: not progress.stopped, rounds):
+        if number > 0:  # before the first round, the clone has just been frozen
             freeze(agent, data.train + data.held_out)
         judge(data.train + data.held_out, args)
         support, before = effective_turns(turns), [replace(turn) for turn in held_out]
-        if support < args.min_effective_turns and progress.passes > args.bc_epochs:
+        if number > 0 and support < args.min_effective_turns:
             progress.stopped = f"only {support:.0f} effective turns of the log still support the policy"
             return
         metrics = {"charts/effective_turns": support, "losses/explained_variance": explained_variance(turns)}

@@ -910,23 +910,28 @@ def iterate(agent: Agent, optimizer: Optimizer, pool: Pool, progress: Progress) 
     return metrics, finished
 
 
-def train(args: Args, pool: Pool, run: RunFolder) -> dict[str, Any]:
+def plan(args: Args) -> int:
+    """Say what the batch is. Returns the turns of the whole run."""
     num_envs = args.num_envs * ranks.size
     batch_size = num_envs * args.num_steps
     iterations = args.total_timesteps // batch_size
-    total = iterations * batch_size
     if iterations:
         print(
             f"{num_envs} environments x {args.num_steps} turns = {batch_size} turns an iteration, learned from in "
             f"{args.num_minibatches} minibatches for {args.update_epochs} epoch(s); {iterations} iterations make "
-            f"{total:,} turns."
+            f"{iterations * batch_size:,} turns."
         )
+    return iterations * batch_size
+
+
+def train(args: Args, pool: Pool, run: RunFolder) -> dict[str, Any]:
+    total = plan(args)
     agent, optimizer, state = build(args, run)
     if state:
         progress = Progress(**state["progress"])
         pool.load_state_dict(state["pool"])
     else:
-        progress = Progress(args.kl_coef, evaluate(agent, pool, "Before training" if iterations else "Evaluation"))
+        progress = Progress(args.kl_coef, evaluate(agent, pool, "Before training" if total else "Evaluation"))
     save(run, agent, optimizer, progress=vars(progress), pool=pool.state_dict())
 
     with closing(Dashboard(run, progress.global_step, total, vars(args))) as dashboard:

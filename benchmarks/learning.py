@@ -1,4 +1,4 @@
-"""Rerun the learning results of online PPO. Finished runs are kept and unfinished ones resume.
+"""Rerun the learning results of docs/results.md. Finished runs are kept and unfinished ones resume.
 
 python benchmarks/learning.py --rows default guess --seeds 1 2 3
 """
@@ -9,57 +9,115 @@ import shlex
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
+from results import boil, table
 
-Row = Literal["default", "guess", "guess-nf4", "guess-generate", "sentiment", "coin"]
-SCRIPT = Path(__file__).parents[1] / "ppo_multiturn.py"
-GUESS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --env-id GuessNumber-v0"
-SENTIMENT = shlex.quote(f"{SCRIPT.parent / 'examples/sentiment.py'}:reviews")
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass
+class Row:
+    flags: str = ""
+    script: str = "ppo_multiturn.py"
+    adapter_of: str | None = None  # starts from that row's adapter of the same seed
+    measure: Literal["itself", "afterwards", "exactly"] = "itself"  # afterwards spares evaluating its start again
+
+
+GUESS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --env-id GuessNumber-v0 --total-timesteps 10000"
 COIN = '{"game": "coin", "params": "numLocations=3,numDistractorItems=0,includeDoors=0", "max_steps": 6}'
-FLAGS: dict[Row, str] = {
-    "default": "",
-    "guess": f"{GUESS} --quantization none --total-timesteps 10000",
-    "guess-nf4": f"{GUESS} --total-timesteps 10000",
-    "guess-generate": f"{GUESS} --quantization none --action-mode generate --total-timesteps 10000",
-    "sentiment": f"--env-id {SENTIMENT} --model distilbert/distilgpt2 --quantization none --max-new-tokens 16 "
-    "--num-envs 32 --num-steps 1 --total-timesteps 800 --learning-rate 5e-4 --ent-coef 0 --kl-coef 0.03",
-    "coin": f"--env-id TextWorldExpress-v0 --env-kwargs '{COIN}' --history-turns 0 --num-envs 8 --env-workers 8 "
-    "--length-normalize --learning-rate 3e-4 --total-timesteps 768 --eval-episodes 200",
+SENTIMENT = (
+    f"--env-id {shlex.quote(str(ROOT))}/examples/sentiment.py:reviews --model distilbert/distilgpt2 "
+    "--quantization none --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 800 --learning-rate 5e-4 "
+    "--ent-coef 0 --kl-coef 0.03"
+)
+QUICK = "--quantization none --micro-batch-tokens 400"  # smaller passes hold less padding
+LOCAL = f"--env-id BabyAI-GoToLocal-v0 {QUICK}"
+EVALUATION = "--total-timesteps 0 --eval-episodes 200 --micro-batch-tokens 400"
+BUDGET = "--total-timesteps 2048"
+EXPERT = "--env-id BabyAI-GoToLocal-v0 --policy expert --episodes 100 --seed 0"
+ROWS = {
+    "default": Row(),
+    "local": Row(f"{LOCAL} --total-timesteps 10000 --eval-episodes 200"),
+    "unseen-ball": Row(f"--env-id BabyAI-GoToRedBall-v0 {EVALUATION}", adapter_of="local"),
+    "unseen-pickup": Row(f"--env-id BabyAI-PickupLoc-v0 {EVALUATION}", adapter_of="local"),
+    "blackjack": Row(
+        "--env-id Blackjack-v1 --quantization none --total-timesteps 16384 --num-envs 64 --gamma 1 --gae-lambda 1",
+        measure="exactly",
+    ),
+    "batch-128": Row(BUDGET),
+    "batch-32": Row(f"{BUDGET} --num-envs 4 --num-minibatches 1"),
+    "batch-32-split": Row(f"{BUDGET} --num-envs 4"),
+    "batch-512": Row(f"{BUDGET} --num-envs 64 --num-minibatches 16"),
+    "grpo": Row(f"{BUDGET} --num-envs 4", "examples/grpo.py"),
+    "clone": Row(f"{LOCAL} --ppo-rounds 0", "ppo_offline.py", measure="afterwards"),
+    "offline": Row(f"{LOCAL} --bc-epochs 0", "ppo_offline.py", "clone", "afterwards"),
+    "eto": Row(f"{LOCAL} --bc-epochs 0", "examples/eto.py", "clone", "afterwards"),
+    "offline-online": Row(f"{LOCAL} --total-timesteps 2048", adapter_of="offline", measure="afterwards"),
+    "guess": Row(f"{GUESS} --quantization none"),
+    "guess-nf4": Row(GUESS),
+    "guess-generate": Row(f"{GUESS} --quantization none --action-mode generate"),
+    "sentiment": Row(SENTIMENT),
+    "nlpo": Row(SENTIMENT, "examples/nlpo.py"),
+    "coin": Row(
+        f"--env-id TextWorldExpress-v0 --env-kwargs '{COIN}' --history-turns 0 --num-envs 8 --env-workers 8 "
+        "--length-normalize --learning-rate 3e-4 --total-timesteps 768 --eval-episodes 200"
+    ),
 }
 
 
-def train(row: Row, seed: int, folder: Path) -> None:
-    """Run the script, and record its time and peak memory unless it was resumed."""
-    resumed = (folder / "checkpoint.pt").exists()
-    flags = ["--resume"] if resumed else [*shlex.split(FLAGS[row]), "--seed", str(seed), "--run-dir"]
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, SCRIPT, *flags, folder])
+def python(*words: object) -> dict[str, float]:
+    """Run a command. Returns its time and peak memory."""
+    started, process = time.perf_counter(), subprocess.Popen([sys.executable, *map(str, words)])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"{folder} did not finish. Run this command again to resume it.")
-    if not resumed:
-        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        cost = {"seconds": round(time.perf_counter() - started), "peak_gb": round(peak_bytes / 1e9, 2)}
-        (folder / "cost.json").write_text(json.dumps(cost))
+        sys.exit("A run did not finish. Give this command again to resume it.")
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"seconds": round(time.perf_counter() - started), "peak_gb": round(peak_bytes / 1e9, 2)}
 
 
-def main(rows: tuple[Row, ...] = ("default",), seeds: tuple[int, ...] = (1, 2, 3), out: Path = Path("runs")) -> None:
-    table = ["| row | seed | turns | success | mean return | seconds | peak GB |", "| --- " * 7 + "|"]
-    for row in rows:
-        for seed in seeds:
-            folder = out / f"{row}-{seed}"
-            if not (folder / "summary.json").exists():
-                train(row, seed, folder)
-            summary = json.loads((folder / "summary.json").read_text())
-            cost = json.loads((folder / "cost.json").read_text()) if (folder / "cost.json").exists() else {}
-            before, after = summary["initial_eval"], summary["final_eval"]
-            changes = [f"{before[name]:.2f} to {after[name]:.2f}" for name in ("success_rate", "mean_return")]
-            cells = [row, seed, summary["global_step"], *changes, cost.get("seconds", ""), cost.get("peak_gb", "")]
-            table.append(f"| {' | '.join(map(str, cells))} |")
-    print("\n".join(table))
+def train(script: str, folder: Path, *flags: object) -> dict[str, float]:
+    """Finish the run in `folder`. Returns its cost, if it ran here from start to end."""
+    if not (folder / "checkpoint.pt").exists():
+        return python(ROOT / script, *flags, "--run-dir", folder)
+    if not (folder / "summary.json").exists():
+        python(ROOT / script, "--resume", folder)
+    return {}
+
+
+def run(name: str, seed: int, out: Path) -> Path:
+    """Train and measure one seed of a row, after whatever it builds on."""
+    row, folder, log = ROWS[name], out / f"{name}-{seed}", out / "expert.jsonl"
+    if (folder / "measured.json").exists():
+        return folder
+    flags = [*shlex.split(row.flags), "--seed", seed]
+    if row.adapter_of:
+        flags += ["--init-adapter", run(row.adapter_of, seed, out) / "adapter"]
+    if row.script in ("ppo_offline.py", "examples/eto.py"):
+        if not log.exists():
+            python("-m", "envs", "record", *EXPERT.split(), "--out", log)
+        flags += ["--data", log]
+    measured: dict[str, Any] = train(row.script, folder, *flags, *["--eval-episodes", 0] * (row.measure != "itself"))
+    if row.measure == "afterwards":
+        evaluation = ["--init-adapter", folder / "adapter", "--seed", seed, *EVALUATION.split()]
+        train("ppo_multiturn.py", folder / "evaluation", *evaluation)
+        measured["final_eval"] = boil(folder / "evaluation")["final_eval"]
+    elif row.measure == "exactly":
+        import blackjack  # only now, as it loads torch
+
+        measured["exact_return"] = blackjack.main(folder / "adapter")
+    (folder / "measured.json").write_text(json.dumps(measured))
+    return folder
+
+
+def main(rows: tuple[str, ...] = ("default",), seeds: tuple[int, ...] = (1, 2, 3), out: Path = Path("runs")) -> None:
+    if unknown := set(rows) - ROWS.keys():
+        sys.exit(f"There is no row {min(unknown)}. The rows are {', '.join(ROWS)}.")
+    folders = [run(name, seed, out) for name in rows for seed in seeds]
+    print(*table({folder.name: boil(folder) for folder in folders}), sep="\n")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ python benchmarks/offline.py --rows babyai guess --seeds 1 2 3
 """
 
 import json
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +11,11 @@ from statistics import mean
 from typing import Any, Literal
 
 import tyro
+from learning import train
 
 from envs import Pool
 from envs.recording import play
 
-ROOT = Path(__file__).parents[1]
 BABYAI, GUESS = "BabyAI-GoToRedBallNoDists-v0", "GuessNumber-v0"
 SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --quantization none --micro-batch-tokens 384"
 TUNED = "--gae-lambda 0.5 --kl-coef 0.01 --max-weight 5"  # on seed 101
@@ -56,9 +54,7 @@ def write_log(setting: Setting, seed: int, path: Path) -> None:
 
 
 def run(script: str, folder: Path, *flags: object) -> Any:
-    if not (folder / "summary.json").exists():
-        flags = ("--resume", folder) if (folder / "checkpoint.pt").exists() else (*flags, "--run-dir", folder)
-        subprocess.run([sys.executable, ROOT / script, *map(str, flags)], check=True)
+    train(script, folder, *flags)
     return json.loads((folder / "summary.json").read_text())
 
 

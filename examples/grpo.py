@@ -1,6 +1,6 @@
 """GRPO: no critic. Several episodes start from one seed, and each is judged against the others.
 
-python examples/grpo.py --group-size 4 --num-envs 8
+python examples/grpo.py --group-size 4 --num-envs 4
 
 It takes the flags of ppo_multiturn.py and replaces its rollout and advantages. An iteration is --num-envs whole
 episodes, so --num-steps, --gamma and --gae-lambda do nothing, and the last one may run past --total-timesteps.
@@ -61,6 +61,11 @@ def judge(trajectories: list[list[ppo.Turn]], args: Args) -> None:
             turn.advantage = turn.reply["advantage"] = score
 
 
+def plan(args: Args) -> int:
+    print(f"An iteration is {args.num_envs} whole episodes in groups of {args.group_size}.")
+    return args.total_timesteps
+
+
 if __name__ == "__main__":
-    vars(ppo).update(Args=Args, collect=collect, judge=judge)
+    vars(ppo).update(Args=Args, collect=collect, judge=judge, plan=plan)
     ppo.cli()

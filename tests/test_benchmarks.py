@@ -2,13 +2,17 @@
 
 import json
 import runpy
+import shlex
+from importlib import import_module
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 from tiny import make_args
 
 import ppo_multiturn as ppo
+from envs import settings
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 NEEDS_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
@@ -37,3 +41,55 @@ def test_exact_blackjack(model_dir, tmp_path):
     ppo.main(make_args(model_dir(), env_id="Blackjack-v1", eval_greedy=True, eval_episodes=2000, run_dir=str(tmp_path)))
     sampled = json.loads((tmp_path / "summary.json").read_text())["final_eval"]["mean_return"]
     assert blackjack["main"](tmp_path / "adapter") == pytest.approx(sampled, abs=0.07)  # three standard errors
+
+
+@pytest.fixture
+def learning(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return import_module("learning")
+
+
+def test_every_row_has_flags_that_its_script_takes(learning):
+    for row in learning.ROWS.values():
+        args = settings.parse(runpy.run_path(str(learning.ROOT / row.script))["Args"], shlex.split(row.flags))
+        settings.check(vars(args), 0)
+        assert row.adapter_of is None or row.adapter_of in learning.ROWS
+
+
+def test_a_row_runs_after_the_one_it_builds_on_and_only_once(learning, model_dir, tmp_path, monkeypatch, capsys):
+    task = f"--model {model_dir()} --quantization none --env-id GuessNumber-v0"
+    online = f"{task} --num-envs 4 --num-steps 4 --total-timesteps 32 --eval-episodes 5"
+    rows = {
+        "clone": learning.Row(f"{task} --ppo-rounds 0", "ppo_offline.py", measure="afterwards"),
+        "online": learning.Row(online, adapter_of="clone"),
+    }
+    monkeypatch.setattr(learning, "ROWS", rows)
+    monkeypatch.setattr(learning, "EXPERT", "--env-id GuessNumber-v0 --policy expert --episodes 5")
+    monkeypatch.setattr(learning, "EVALUATION", "--total-timesteps 0 --eval-episodes 5")
+    learning.main(("online",), (7,), tmp_path)
+    clone, trained = (learning.boil(tmp_path / f"{name}-7") for name in rows)
+    assert clone["final_eval"]["episodes"] == 5 and clone["curves"]["turns"] == []
+    assert json.loads((tmp_path / "online-7/args.json").read_text())["init_adapter"].endswith("clone-7/adapter")
+    assert trained["curves"]["turns"] == [16, 32]
+    monkeypatch.setattr(learning, "python", None)
+    learning.main(("online",), (7,), tmp_path)
+    assert capsys.readouterr().out.count(f"| `online` | 7 | 32 | {trained['final_eval']['success_rate']:.2f} (") == 2
+
+
+def test_runs_are_boiled_down_to_bins_and_a_table(learning, tmp_path, capsys):
+    for seed, wins in (1, 0.5), (2, 1.0):
+        (folder := tmp_path / f"a-b-{seed}").mkdir()
+        final = {"episodes": 100, "success_rate": wins, "mean_return": wins / 5}
+        (folder / "summary.json").write_text(
+            json.dumps({"global_step": 800, "initial_eval": None, "final_eval": final})
+        )
+        figures = [{"charts/success_rate": n % 2, "charts/episodic_return": n, "charts/SPS": 5} for n in range(80)]
+        rows = [json.dumps({"global_step": 10 * n, **own}) + "\n" for n, own in enumerate(figures, 1)]
+        (folder / "metrics.jsonl").write_text("".join(rows))
+    import_module("results").main(tuple(sorted(tmp_path.iterdir())), tmp_path / "out")
+    assert (
+        "| `a-b` | 1, 2 | 800 | 0.50 (0.40 to 0.60), 1.00 (0.96 to 1.00) | 0.75 | 0.15 | 3 |" in capsys.readouterr().out
+    )
+    curves = json.loads((tmp_path / "out.json").read_text())["a-b-2"]["curves"]
+    assert curves["turns"] == list(range(20, 801, 20)) and set(curves["success_rate"]) == {0.5}
+    assert len(ElementTree.parse(tmp_path / "out.svg").findall("{*}polyline")) == 2

@@ -40,7 +40,8 @@ class BabyAI(Worded):
             seen += [cell for cell in ray if view.get(cell) == "wall"][:1]
         things = ", ".join(f"{view[cell]} {_offset(*cell)}" for cell in seen) or "nothing"
         carrying = "" if carried == "empty" else f" You carry a {carried}."
-        return f"Mission: {observation['mission']}.{carrying} You see {things}."
+        # A small model learns far sooner with the direction next to the name, and the mission last as a question.
+        return f"You see {things}.{carrying} Which way to {observation['mission']}?"
 
     def pass_turn(self) -> tuple[float, bool, bool]:
         self.observation, reward, terminated, truncated, _ = self.game.step(Actions.done)
@@ -82,4 +83,4 @@ def _name(kind: int, colour: int, state: int) -> str:
 
 def _offset(right: int, forward: int) -> str:
     offsets = {"left": -right, "right": right, "forward": forward}
-    return " ".join(f"{steps} {way}" for way, steps in offsets.items() if steps > 0)
+    return " ".join(f"{way} {steps}" for way, steps in offsets.items() if steps > 0)

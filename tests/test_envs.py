@@ -136,8 +136,8 @@ def test_babyai_tells_exactly_what_is_visible(env_id):
                 if cell and in_view and visible[in_view] and (x, y) != tuple(world.agent_pos):
                     offset = np.array([x, y]) - world.agent_pos
                     right, forward = offset @ world.right_vec, offset @ world.dir_vec
-                    place = f"{abs(right)} {'right' if right > 0 else 'left'} " * bool(right)
-                    place = (place + f"{forward} forward" * bool(forward)).strip()
+                    place = f"{'right' if right > 0 else 'left'} {abs(right)} " * bool(right)
+                    place = (place + f"forward {forward}" * bool(forward)).strip()
                     if cell.type == "wall":
                         walls |= {f"wall {place}"} if right == 0 or forward == 0 else set()
                     elif cell.type == "door":
@@ -145,8 +145,8 @@ def test_babyai_tells_exactly_what_is_visible(env_id):
                         things.add(f"{state} {cell.color} door {place}")
                     else:
                         things.add(f"{cell.color} {cell.type} {place}")
-            nearest = {wall.split()[2]: wall for wall in sorted(walls, reverse=True)}
-            told = set(re.search(r"You see (.*)\.", text)[1].split(", ")) - {"nothing"}
+            nearest = {wall.split()[1]: wall for wall in sorted(walls, reverse=True)}
+            told = set(re.search(r"You see (.*?)\.", text)[1].split(", ")) - {"nothing"}
             assert told == things | set(nearest.values()) and world.mission in text
             assert ("You carry" in text) == bool(world.carrying)
             if world.carrying:
@@ -183,7 +183,7 @@ def test_loader_forms(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert envs.make("my_games:Mine-v0").reset()[0] == "hello"
     assert envs.make("my_games.py:Game", times=2).reset()[0] == "hellohello"
-    assert "Mission" in envs.make("minigrid:BabyAI-GoToObj-v0").reset()[0]
+    assert "Which way to go to" in envs.make("minigrid:BabyAI-GoToObj-v0").reset()[0]
 
 
 @given(st.dictionaries(st.text(), st.integers() | st.text()))

@@ -38,6 +38,10 @@ def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, 
     if rounds and len(set(returns := log.returns())) == 1:
         warn(f"Every return is equal ({returns[0]:g}), so PPO has nothing to compare. This run only clones.")
         rounds = 0
+    if rounds and mode == "score" and all(reply.get("logprob") == 0 for reply in log.replies()):
+        # With no other action to compare, every advantage is the critic's error.
+        warn("Every logprob is 0: the log tried no alternatives, so PPO has nothing to compare. This run only clones.")
+        rounds = 0
     epochs = args.bc_epochs if args.bc_epochs >= 0 else 1 if rounds else 3
     if not rounds and not epochs:
         raise UsageError("Nothing to train: there is no round of PPO and --bc-epochs is 0.")

@@ -1,7 +1,7 @@
 """Exploration-based trajectory optimisation (ETO): clone an expert, explore, and prefer its episode to ours by DPO.
 
 python -m envs record --env-id BabyAI-GoToLocal-v0 --policy expert --episodes 100 --out expert.jsonl
-python examples/eto.py --data expert.jsonl --env-id BabyAI-GoToLocal-v0 --bc-epochs 3
+python examples/eto.py --data expert.jsonl --env-id BabyAI-GoToLocal-v0
 
 It takes the flags of ppo_offline.py and replaces its rounds of PPO. Unlike those it plays the environment, from the
 `seed` of each logged episode. --ppo-rounds counts its rounds, and the last is kept.
@@ -9,7 +9,7 @@ It takes the flags of ppo_offline.py and replaces its rounds of PPO. Unlike thos
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,12 @@ def open_log(args: Args) -> Log:
     return log
 
 
+def settle(args: Args, *rest: Any) -> dict[str, Any]:
+    """PPO gives up its rounds on a flawless log. ETO finds its own failures, so the log need only suit cloning."""
+    passes = {"bc_epochs": 3 if args.bc_epochs < 0 else args.bc_epochs, "ppo_rounds": args.ppo_rounds}
+    return log_settings.settle(replace(args, bc_epochs=1, ppo_rounds=0), *rest) | passes
+
+
 if __name__ == "__main__":
-    vars(ppo).update(Args=Args, improve=improve, open_log=open_log)
+    vars(ppo).update(Args=Args, improve=improve, open_log=open_log, settle=settle)
     ppo.cli()

@@ -187,6 +187,13 @@ def test_equal_returns_leave_only_cloning(tiny, tmp_path, capsys):
     assert summary["rounds"] == 0 and "nothing to compare" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("epsilon", "rounds"), [(0, 0), (0.3, 1)])
+def test_a_log_that_tried_no_alternatives_is_only_cloned(tiny, tmp_path, capsys, epsilon, rounds):
+    record("BabyAI-GoToObj-v0", tmp_path / "log.jsonl", policy="expert", epsilon=epsilon, episodes=4)
+    summary = run_flags(*tiny, "--data", tmp_path / "log.jsonl", "--ppo-rounds", 1, "--run-dir", tmp_path / "run")
+    assert summary["rounds"] == rounds and ("no alternatives" in capsys.readouterr().err) == (not rounds)
+
+
 def test_dry_run_shows_and_counts_without_weights(model_dir, tmp_path, monkeypatch, capsys):
     monkeypatch.delattr(offline, "load_model")
     monkeypatch.chdir(tmp_path)

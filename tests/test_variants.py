@@ -90,7 +90,7 @@ def test_eto_pairs_by_task_and_its_gradient_is_dpos(model_dir, tmp_path):
     ],
 )
 def test_a_variant_runs_as_a_script(model_dir, tmp_path, name, flags, metric):
-    record("GuessNumber-v0", tmp_path / "log.jsonl", policy="expert", epsilon=0.3, episodes=12)
+    record("GuessNumber-v0", tmp_path / "log.jsonl", policy="expert", episodes=12)
     flags += f" --model {model_dir()} --env-id GuessNumber-v0 --quantization none --eval-episodes 4 --run-dir run"
     subprocess.run([sys.executable, EXAMPLES / f"{name}.py", *flags.split()], cwd=tmp_path, check=True)
     assert any(row.get(metric) for row in read_lines(tmp_path / "run/metrics.jsonl"))

@@ -125,7 +125,7 @@ class Args:
     max_weight: float | None = None
     """cap on a turn's weight, proximal / behaviour; 0 leaves all at 1. By default 2, or 0 where replies are long"""
     kl_coef: float | None = None
-    """penalty on KL to the behaviour policy; by default 0.03, or 0.5 where the weights are left at 1"""
+    """penalty on KL to the behaviour policy; by default 0.03, 0.5 with weights at 1, 2 if the log seldom varies"""
     vf_coef: float = 0.5
     """weight of the value loss"""
     max_grad_norm: float = 1.0

@@ -25,6 +25,7 @@ class Row:
     script: str = "ppo_multiturn.py"
     adapter_of: str | None = None  # starts from that row's adapter of the same seed
     measure: Literal["itself", "afterwards", "exactly"] = "itself"  # afterwards spares evaluating its start again
+    log_epsilon: float | None = None  # learns from a log of the expert, who acts at random in this share of turns
 
 
 GUESS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --env-id GuessNumber-v0 --total-timesteps 10000"
@@ -53,10 +54,11 @@ ROWS = {
     "batch-32-split": Row(f"{BUDGET} --num-envs 4"),
     "batch-512": Row(f"{BUDGET} --num-envs 64 --num-minibatches 16"),
     "grpo": Row(f"{BUDGET} --num-envs 4", "examples/grpo.py"),
-    "clone": Row(f"{LOCAL} --ppo-rounds 0", "ppo_offline.py", measure="afterwards"),
-    "offline": Row(f"{LOCAL} --bc-epochs 0", "ppo_offline.py", "clone", "afterwards"),
-    "eto": Row(f"{LOCAL} --bc-epochs 0", "examples/eto.py", "clone", "afterwards"),
-    "offline-online": Row(f"{LOCAL} --total-timesteps 2048", adapter_of="offline", measure="afterwards"),
+    "clone": Row(f"{LOCAL} --ppo-rounds 0", "ppo_offline.py", measure="afterwards", log_epsilon=0),
+    "eto": Row(f"{LOCAL} --bc-epochs 0", "examples/eto.py", "clone", "afterwards", log_epsilon=0),
+    "clone-online": Row(f"{LOCAL} --total-timesteps 2048", adapter_of="clone", measure="afterwards"),
+    "slips-clone": Row(f"{LOCAL} --ppo-rounds 0", "ppo_offline.py", measure="afterwards", log_epsilon=0.1),
+    "slips-ppo": Row(f"{LOCAL} --bc-epochs 0", "ppo_offline.py", "slips-clone", "afterwards", log_epsilon=0.1),
     "guess": Row(f"{GUESS} --quantization none"),
     "guess-nf4": Row(GUESS),
     "guess-generate": Row(f"{GUESS} --quantization none --action-mode generate"),
@@ -90,15 +92,15 @@ def train(script: str, folder: Path, *flags: object) -> dict[str, float]:
 
 def run(name: str, seed: int, out: Path) -> Path:
     """Train and measure one seed of a row, after whatever it builds on."""
-    row, folder, log = ROWS[name], out / f"{name}-{seed}", out / "expert.jsonl"
+    row, folder = ROWS[name], out / f"{name}-{seed}"
     if (folder / "measured.json").exists():
         return folder
     flags = [*shlex.split(row.flags), "--seed", seed]
     if row.adapter_of:
         flags += ["--init-adapter", run(row.adapter_of, seed, out) / "adapter"]
-    if row.script in ("ppo_offline.py", "examples/eto.py"):
-        if not log.exists():
-            python("-m", "envs", "record", *EXPERT.split(), "--out", log)
+    if row.log_epsilon is not None:
+        if not (log := out / f"expert-{row.log_epsilon}.jsonl").exists():
+            python("-m", "envs", "record", *EXPERT.split(), "--epsilon", row.log_epsilon, "--out", log)
         flags += ["--data", log]
     measured: dict[str, Any] = train(row.script, folder, *flags, *["--eval-episodes", 0] * (row.measure != "itself"))
     if row.measure == "afterwards":

@@ -1,7 +1,9 @@
 """What the offline script's flags make of a log, and what the log settles of its flags."""
 
 from collections.abc import Callable
+from math import exp, inf
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from envs import ranks
@@ -15,6 +17,7 @@ from envs.shapes import Shape
 
 DEMO_ENV, DEMO_TURNS = "BabyAI-GoToRedBallNoDists-v0", 5000  # the log of a run that is given none
 SHORT_REPLY = 8  # tokens, on average; over longer replies a product of ratios is almost always near 0 or at its cap
+SURE = 0.7  # mean probability of the logged actions; a light KL penalty did well at 0.54 and badly at 0.84
 
 
 def open_log(args: Any) -> Log:
@@ -38,8 +41,9 @@ def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, 
     if rounds and len(set(returns := log.returns())) == 1:
         warn(f"Every return is equal ({returns[0]:g}), so PPO has nothing to compare. This run only clones.")
         rounds = 0
-    if rounds and mode == "score" and all(reply.get("logprob") == 0 for reply in log.replies()):
-        # With no other action to compare, every advantage is the critic's error.
+    # Where a log seldom tries another action, an advantage is mostly the critic's error.
+    sureness = fmean(exp(reply.get("logprob", -inf)) for reply in log.replies()) if mode == "score" else 0
+    if rounds and sureness >= 1:
         warn("Every logprob is 0: the log tried no alternatives, so PPO has nothing to compare. This run only clones.")
         rounds = 0
     epochs = args.bc_epochs if args.bc_epochs >= 0 else 1 if rounds else 3
@@ -58,9 +62,11 @@ def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, 
     window = next(window for window in windows if window is not None)
     short = mode == "score" or sum(lengths) <= SHORT_REPLY * len(lengths)
     max_weight = (2.0 if short else 0.0) if args.max_weight is None else args.max_weight
-    kl_coef = (0.03 if max_weight else 0.5) if args.kl_coef is None else args.kl_coef
+    kl_coef = (2.0 if sureness > SURE else 0.03 if max_weight else 0.5) if args.kl_coef is None else args.kl_coef
     if rounds and not max_weight:
         print(f"Every turn has weight 1, and a KL penalty of {kl_coef} holds the policy.")
+    elif rounds and sureness > SURE:
+        print(f"The log seldom tries alternatives, so a KL penalty of {kl_coef} holds the policy.")
     return {
         "action_mode": mode,
         "minibatch_size": args.minibatch_size or min(max(len(lengths) // 32, 8), 512),

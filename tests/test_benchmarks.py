@@ -60,7 +60,7 @@ def test_a_row_runs_after_the_one_it_builds_on_and_only_once(learning, model_dir
     task = f"--model {model_dir()} --quantization none --env-id GuessNumber-v0"
     online = f"{task} --num-envs 4 --num-steps 4 --total-timesteps 32 --eval-episodes 5"
     rows = {
-        "clone": learning.Row(f"{task} --ppo-rounds 0", "ppo_offline.py", measure="afterwards"),
+        "clone": learning.Row(f"{task} --ppo-rounds 0", "ppo_offline.py", measure="afterwards", log_epsilon=0),
         "online": learning.Row(online, adapter_of="clone"),
     }
     monkeypatch.setattr(learning, "ROWS", rows)

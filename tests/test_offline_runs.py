@@ -187,11 +187,12 @@ def test_equal_returns_leave_only_cloning(tiny, tmp_path, capsys):
     assert summary["rounds"] == 0 and "nothing to compare" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("epsilon", "rounds"), [(0, 0), (0.3, 1)])
-def test_a_log_that_tried_no_alternatives_is_only_cloned(tiny, tmp_path, capsys, epsilon, rounds):
-    record("BabyAI-GoToObj-v0", tmp_path / "log.jsonl", policy="expert", epsilon=epsilon, episodes=4)
+@pytest.mark.parametrize(("epsilon", "rounds", "kl_coef"), [(0, 0, 2), (0.1, 1, 2), (0.6, 1, 0.03)])
+def test_the_fewer_alternatives_a_log_tried_the_less_ppo_may_move(tiny, tmp_path, capsys, epsilon, rounds, kl_coef):
+    record("BabyAI-GoToObj-v0", tmp_path / "log.jsonl", policy="expert", epsilon=epsilon, episodes=6)
     summary = run_flags(*tiny, "--data", tmp_path / "log.jsonl", "--ppo-rounds", 1, "--run-dir", tmp_path / "run")
     assert summary["rounds"] == rounds and ("no alternatives" in capsys.readouterr().err) == (not rounds)
+    assert json.loads((tmp_path / "run/args.json").read_text())["kl_coef"] == kl_coef
 
 
 def test_dry_run_shows_and_counts_without_weights(model_dir, tmp_path, monkeypatch, capsys):

@@ -103,7 +103,7 @@ class Args:
 
     # PPO
     learning_rate: float | None = None
-    """the adapter's learning rate; by default 1e-4, or 1e-3 for an encoder-decoder model"""
+    """the adapter's learning rate; by default 1e-4, or 5e-4 for an encoder-decoder model"""
     critic_learning_rate: float = 1e-3
     """the value head's learning rate"""
     critic_warmup: int | None = None
@@ -844,7 +844,7 @@ def resolve(args: Args, pool: Pool) -> Args:
         print(f"The adapter has no critic, so the first {warmup} iterations are a warm-up that trains only a critic.")
     with loading(args.model):
         config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
-    rate = 1e-3 if config.is_encoder_decoder else 1e-4
+    rate = 5e-4 if config.is_encoder_decoder else 1e-4
     return replace(
         args,
         **settings.normalize(vars(args), torch.cuda.is_available()),

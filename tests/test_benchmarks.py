@@ -1,6 +1,7 @@
 """The benchmarks at their smallest, so that they still run when they are needed. Nothing here is timed."""
 
 import json
+import re
 import runpy
 import shlex
 from importlib import import_module
@@ -15,6 +16,7 @@ import ppo_multiturn as ppo
 from envs import settings
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+RESULTS = (BENCHMARKS.parent / "docs/results.md").read_text("utf-8")
 NEEDS_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
 
@@ -93,3 +95,10 @@ def test_runs_are_boiled_down_to_bins_and_a_table(learning, tmp_path, capsys):
     curves = json.loads((tmp_path / "out.json").read_text())["a-b-2"]["curves"]
     assert curves["turns"] == list(range(20, 801, 20)) and set(curves["success_rate"]) == {0.5}
     assert len(ElementTree.parse(tmp_path / "out.svg").findall("{*}polyline")) == 2
+
+
+@pytest.mark.parametrize("name", re.findall(r"\(results/(\w+)\.json\)", RESULTS))
+def test_the_results_page_shows_the_committed_figures(learning, name):
+    runs = json.loads((BENCHMARKS.parent / f"docs/results/{name}.json").read_text())
+    assert "\n".join(learning.table(runs)) in RESULTS
+    assert {run.rpartition("-")[0] for run in runs} <= learning.ROWS.keys()

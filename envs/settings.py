@@ -3,8 +3,8 @@
 import json
 import re
 import sys
-import time
 from collections.abc import Sequence
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -85,7 +85,7 @@ def check(settings: dict[str, Any], cuda_devices: int) -> None:
 def normalize(settings: dict[str, Any], has_cuda: bool) -> dict[str, Any]:
     """The settings that have more than one spelling or were left to the machine, as they are saved."""
     model, name = settings["model"], re.sub(r"[^\w.-]", "_", (settings["env_id"] or "offline").split(":")[-1])
-    new_folder = f"runs/{name}__{settings['seed']}__{time.strftime('%Y%m%d-%H%M%S')}"
+    new_folder = f"runs/{name}__{settings['seed']}__{datetime.now():%Y%m%d-%H%M%S-%f}"  # runs may start together
     return {
         "model": str(Path(model).resolve()) if Path(model).is_dir() else model,
         "env_id": settings["env_id"] and _absolute(settings["env_id"]),

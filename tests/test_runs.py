@@ -249,3 +249,8 @@ def test_an_error_is_one_line(tmp_path):
     result = run_script("--model", "no-such-model", cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert result.returncode == 1 and result.stderr.count("\n") == 1
     assert result.stderr.startswith("error: Cannot load no-such-model") and "--model" in result.stderr
+
+
+def test_runs_that_start_together_get_folders_of_their_own():
+    folders = {ppo.settings.normalize(vars(ppo.Args()), False)["run_dir"] for _ in range(3)}
+    assert len(folders) == 3

@@ -64,7 +64,7 @@ def test_the_scripts_share_their_agent_to_the_letter():
     first, second = definitions(online), definitions(offline)
     common = first.keys() & second.keys()
     assert {"Turn", "Prompter", "PrefixTree", "load_model", "Agent", "evaluate", "build", "save"} <= common
-    own = {"Args", "Progress", "judge", "backward", "update", "resolve", "train", "main"}
+    own = {"Args", "Progress", "judge", "minibatches", "backward", "update", "resolve", "train", "main"}
     assert {name for name in common if first[name] != second[name]} == own
 
 

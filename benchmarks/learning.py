@@ -37,14 +37,16 @@ SENTIMENT = (
 )
 QUICK = "--quantization none --micro-batch-tokens 400"  # smaller passes hold less padding
 LOCAL = f"--env-id BabyAI-GoToLocal-v0 {QUICK}"
+BARE = f"{LOCAL} --action-mode generate"  # which ignores the log's actions and probabilities, as if it had none
 EVALUATION = "--total-timesteps 0 --eval-episodes 200 --micro-batch-tokens 400"
 BUDGET = "--total-timesteps 2048"
 EXPERT = "--env-id BabyAI-GoToLocal-v0 --policy expert --episodes 100 --seed 0"
 ROWS = {
     "default": Row(),
     "local": Row(f"{LOCAL} --total-timesteps 10000 --learning-rate 1e-3 --eval-episodes 200"),
-    "unseen-ball": Row(f"--env-id BabyAI-GoToRedBall-v0 {EVALUATION}", adapter_of="local"),
-    "unseen-pickup": Row(f"--env-id BabyAI-PickupLoc-v0 {EVALUATION}", adapter_of="local"),
+    "local-long": Row(f"{LOCAL} --total-timesteps 20000 --eval-episodes 200"),
+    "unseen-ball": Row(f"--env-id BabyAI-GoToRedBall-v0 {EVALUATION}", adapter_of="local-long"),
+    "unseen-pickup": Row(f"--env-id BabyAI-PickupLoc-v0 {EVALUATION}", adapter_of="local-long"),
     "blackjack": Row(
         "--env-id Blackjack-v1 --quantization none --total-timesteps 16384 --num-envs 64 --gamma 1 --gae-lambda 1 "
         "--learning-rate 1e-3",
@@ -60,6 +62,8 @@ ROWS = {
     "clone-online": Row(f"{LOCAL} --total-timesteps 2048", adapter_of="clone", measure="afterwards"),
     "slips-clone": Row(f"{LOCAL} --ppo-rounds 0", "ppo_offline.py", measure="afterwards", log_epsilon=0.1),
     "slips-ppo": Row(f"{LOCAL} --bc-epochs 0", "ppo_offline.py", "slips-clone", "afterwards", log_epsilon=0.1),
+    "bare-clone": Row(f"{BARE} --ppo-rounds 0", "ppo_offline.py", measure="afterwards", log_epsilon=0),
+    "bare-ppo": Row(f"{BARE} --bc-epochs 0", "ppo_offline.py", "bare-clone", "afterwards", log_epsilon=0),
     "guess": Row(f"{GUESS} --quantization none"),
     "guess-nf4": Row(GUESS),
     "guess-generate": Row(f"{GUESS} --quantization none --action-mode generate"),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from envs.prompts import RUNNING_TEXT
@@ -13,11 +13,11 @@ Row = dict[str, Any]
 def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[], str]) -> Iterator[tuple[str, str]]:
     """(name, sentence) for each symptom at the last row. `random_play` says how soon that finds a reward."""
 
-    def recent(name: str, count: int, skip: int = 0) -> float:
-        """The mean over `count` rows. Until there are so many it is nan, which fails every comparison."""
+    def recent(name: str, count: int, skip: int = 0, average: Callable[[list[float]], float] = mean) -> float:
+        """The average over `count` rows. Until there are so many it is nan, which fails every comparison."""
         values = [row.get(name) for row in rows[-count - skip :]][:count]
         known = [value for value in values if value is not None]
-        return mean(known) if len(rows) >= count + skip and len(known) == count else math.nan
+        return average(known) if len(rows) >= count + skip and len(known) == count else math.nan
 
     # bfloat16 rounds differently in different batches; float32 hardly does.
     dtype = settings.get("dtype", "auto")
@@ -68,7 +68,9 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
             f"Updates move the policy too far (KL {kl:.2g}, {clipped:.0%} of ratios clipped), which can undo what it "
             "has learned. Lower --learning-rate, or set --target-kl 0.05.",
         )
-    useless = recent("losses/explained_variance", 30) < 0.005 or recent("losses/explained_variance", 10) < -0.5
+    # Medians, since a small batch without a reward has almost no variance, and can score -10 or less.
+    slow, fast = (recent("losses/explained_variance", count, average=median) for count in (30, 10))
+    useless = slow < 0.005 or fast < -0.5
     gain = recent("charts/episodic_return", 5) - recent("charts/episodic_return", 5, skip=25)
     stuck = not turns and len(returns) > 1 and not gain > 0.15 * (max(returns) - min(returns))
     if useless and stuck and settings["vf_coef"]:  # one-turn tasks learn without a critic

@@ -15,7 +15,7 @@ from tiny import TOY, make_args, read_lines
 import ppo_multiturn as ppo
 from envs.diagnoses import diagnose, interval, verdict
 
-# The runs in the results of docs/ppo_multiturn.md, to four digits.
+# Real runs of the default task and of GuessNumber, to four digits.
 HEALTHY = sorted(Path(__file__).with_name("healthy").glob("*.json.gz"))
 
 
@@ -86,6 +86,14 @@ def test_rewards_that_dry_up_are_noticed():
     run = json.loads(gzip.decompress(HEALTHY[0].read_bytes()))
     rows = run["metrics"][:5] + [row | {"charts/reward_rate": 0} for row in run["metrics"][5:]]
     assert any(row["charts/reward_rate"] for row in rows) and "no reward" in dict(diagnose(rows, run["settings"], str))
+
+
+@pytest.mark.parametrize(("bad_rows", "warned"), [(1, False), (10, True)])
+def test_one_wild_explained_variance_does_not_blame_the_critic(bad_rows, warned):
+    run = json.loads(gzip.decompress(HEALTHY[0].read_bytes()))
+    rows = run["metrics"][:12]
+    rows[-bad_rows:] = [row | {"losses/explained_variance": -9.4} for row in rows[-bad_rows:]]
+    assert ("critic" in dict(diagnose(rows, run["settings"], str))) == warned
 
 
 def evaluation(wins, episodes):

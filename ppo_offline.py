@@ -103,7 +103,7 @@ class Args:
 
     # Training
     bc_epochs: int = -1
-    """passes of cloning, which also fit the critic; by default 1, or 3 if no PPO follows"""
+    """passes of cloning, which also fit the critic; by default 1, or 3 for an expert's log or if no PPO follows"""
     ppo_rounds: int = 5
     """most passes of PPO; 0 is plain cloning"""
     minibatch_size: int | None = None
@@ -125,7 +125,7 @@ class Args:
     max_weight: float | None = None
     """cap on a turn's weight, proximal / behaviour; 0 leaves all at 1. By default 2, or 0 where replies are long"""
     kl_coef: float | None = None
-    """penalty on KL to the behaviour policy; by default 0.03, 0.5 with weights at 1, 2 if the log seldom varies"""
+    """penalty on KL to the behaviour policy; by default 0.03, 0.5 with weights at 1, 2 for an expert's log"""
     vf_coef: float = 0.5
     """weight of the value loss"""
     max_grad_norm: float = 1.0

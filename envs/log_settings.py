@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import exp, inf
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 from envs import ranks
@@ -18,6 +18,7 @@ from envs.shapes import Shape
 DEMO_ENV, DEMO_TURNS = "BabyAI-GoToRedBallNoDists-v0", 5000  # the log of a run that is given none
 SHORT_REPLY = 8  # tokens, on average; over longer replies a product of ratios is almost always near 0 or at its cap
 SURE = 0.7  # mean probability of the logged actions; a light KL penalty did well at 0.54 and badly at 0.84
+ALIKE = 0.1  # spread of returns over their mean; BabyAI's bot has 0.04, and random play more than 1
 
 
 def open_log(args: Any) -> Log:
@@ -37,16 +38,16 @@ def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, 
     """The settings that were left to the log or, failing that, the environment."""
     lengths = [len(layout.encode(layout.quote(reply["content"]))) + 1 for reply in log.replies()]
     prefers: Callable[[str, Any], Any] = pool.preference if pool else lambda _, default: default
-    mode, rounds = _action_mode(args.action_mode, log), args.ppo_rounds
-    if rounds and len(set(returns := log.returns())) == 1:
+    mode, rounds, returns = _action_mode(args.action_mode, log), args.ppo_rounds, log.returns()
+    if rounds and len(set(returns)) == 1:
         warn(f"Every return is equal ({returns[0]:g}), so PPO has nothing to compare. This run only clones.")
         rounds = 0
-    # Where a log seldom tries another action, an advantage is mostly the critic's error.
     sureness = fmean(exp(reply.get("logprob", -inf)) for reply in log.replies()) if mode == "score" else 0
     if rounds and sureness >= 1:
         warn("Every logprob is 0: the log tried no alternatives, so PPO has nothing to compare. This run only clones.")
         rounds = 0
-    epochs = args.bc_epochs if args.bc_epochs >= 0 else 1 if rounds else 3
+    expert = _sign_of_an_expert(sureness, returns)
+    epochs = args.bc_epochs if args.bc_epochs >= 0 else 1 if rounds and not expert else 3
     if not rounds and not epochs:
         raise UsageError("Nothing to train: there is no round of PPO and --bc-epochs is 0.")
     if rounds:
@@ -62,11 +63,9 @@ def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, 
     window = next(window for window in windows if window is not None)
     short = mode == "score" or sum(lengths) <= SHORT_REPLY * len(lengths)
     max_weight = (2.0 if short else 0.0) if args.max_weight is None else args.max_weight
-    kl_coef = (2.0 if sureness > SURE else 0.03 if max_weight else 0.5) if args.kl_coef is None else args.kl_coef
-    if rounds and not max_weight:
-        print(f"Every turn has weight 1, and a KL penalty of {kl_coef} holds the policy.")
-    elif rounds and sureness > SURE:
-        print(f"The log seldom tries alternatives, so a KL penalty of {kl_coef} holds the policy.")
+    kl_coef = (2.0 if expert else 0.03 if max_weight else 0.5) if args.kl_coef is None else args.kl_coef
+    if rounds and (reason := expert or ("" if max_weight else "Every turn has weight 1")):
+        print(f"{reason}, so a KL penalty of {kl_coef} holds the policy.")
     return {
         "action_mode": mode,
         "minibatch_size": args.minibatch_size or min(max(len(lengths) // 32, 8), 512),
@@ -77,6 +76,13 @@ def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, 
         "max_new_tokens": cap,
         "history_turns": window,
     }
+
+
+def _sign_of_an_expert(sureness: float, returns: list[float]) -> str:
+    """Why the log looks like an expert's, if it does. An advantage is then mostly the critic's error."""
+    if sureness > SURE:
+        return "The log seldom tries alternatives"
+    return "The log's returns hardly vary" if returns and pstdev(returns) < ALIKE * abs(fmean(returns)) else ""
 
 
 def _action_mode(asked: str, log: Log) -> str:

@@ -195,6 +195,16 @@ def test_the_fewer_alternatives_a_log_tried_the_less_ppo_may_move(tiny, tmp_path
     assert json.loads((tmp_path / "run/args.json").read_text())["kl_coef"] == kl_coef
 
 
+@pytest.mark.parametrize(("returns", "expert"), [((0.9, 0.95), True), ((-10, -11), True), ((0, 0.95), False)])
+def test_without_probabilities_an_expert_is_known_by_its_returns(tiny, tmp_path, capsys, returns, expert):
+    messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "left"}]
+    (tmp_path / "log.json").write_text(json.dumps([{"messages": messages, "reward": value} for value in 2 * returns]))
+    run_flags(*tiny, "--data", tmp_path / "log.json", "--ppo-rounds", 1, "--run-dir", tmp_path / "run")
+    settled = json.loads((tmp_path / "run/args.json").read_text())
+    assert (settled["kl_coef"], settled["bc_epochs"]) == ((2, 3) if expert else (0.03, 1))
+    assert ("returns hardly vary" in capsys.readouterr().out) == expert
+
+
 def test_dry_run_shows_and_counts_without_weights(model_dir, tmp_path, monkeypatch, capsys):
     monkeypatch.delattr(offline, "load_model")
     monkeypatch.chdir(tmp_path)

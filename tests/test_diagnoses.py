@@ -93,7 +93,7 @@ def test_one_wild_explained_variance_does_not_blame_the_critic(bad_rows, warned)
     run = json.loads(gzip.decompress(HEALTHY[0].read_bytes()))
     rows = run["metrics"][:12]
     rows[-bad_rows:] = [row | {"losses/explained_variance": -9.4} for row in rows[-bad_rows:]]
-    assert ("critic" in dict(diagnose(rows, run["settings"], str))) == warned
+    assert ("critic" in dict(diagnose(rows, run["settings"] | {"vf_coef": 0.5}, str))) == warned
 
 
 def evaluation(wins, episodes):

@@ -43,10 +43,10 @@ BUDGET = "--total-timesteps 2048"
 EXPERT = "--env-id BabyAI-GoToLocal-v0 --policy expert --episodes 100 --seed 0"
 ROWS = {
     "default": Row(),
-    "local": Row(f"{LOCAL} --total-timesteps 10000 --learning-rate 1e-3 --eval-episodes 200"),
-    "local-long": Row(f"{LOCAL} --total-timesteps 20000 --eval-episodes 200"),
-    "unseen-ball": Row(f"--env-id BabyAI-GoToRedBall-v0 {EVALUATION}", adapter_of="local-long"),
-    "unseen-pickup": Row(f"--env-id BabyAI-PickupLoc-v0 {EVALUATION}", adapter_of="local-long"),
+    "local": Row(f"{LOCAL} --total-timesteps 10000 --eval-episodes 200"),
+    "local-high-rate": Row(f"{LOCAL} --total-timesteps 10000 --learning-rate 1e-3 --eval-episodes 200"),
+    "unseen-ball": Row(f"--env-id BabyAI-GoToRedBall-v0 {EVALUATION}", adapter_of="local"),
+    "unseen-pickup": Row(f"--env-id BabyAI-PickupLoc-v0 {EVALUATION}", adapter_of="local"),
     "blackjack": Row(
         "--env-id Blackjack-v1 --quantization none --total-timesteps 16384 --num-envs 64 --gamma 1 --gae-lambda 1 "
         "--learning-rate 1e-3",

@@ -32,7 +32,7 @@ class Args(ppo.Args):
     """rounds of exploring and DPO"""
     dpo_beta: float = 0.1
     """higher holds the policy nearer to the one that explored"""
-    dpo_learning_rate: float = 1e-4
+    dpo_learning_rate: float = 2e-5
     """the adapter's learning rate in DPO"""
     pairs_per_step: int = 8
     """pairs in an optimiser step"""

@@ -65,7 +65,8 @@ def settle(args: Any, log: Log, pool: Pool | None, layout: Layout) -> dict[str, 
     max_weight = (2.0 if short else 0.0) if args.max_weight is None else args.max_weight
     kl_coef = (2.0 if expert else 0.03 if max_weight else 0.5) if args.kl_coef is None else args.kl_coef
     if rounds and (reason := expert or ("" if max_weight else "Every turn has weight 1")):
-        print(f"{reason}, so a KL penalty of {kl_coef} holds the policy.")
+        advice = " If the log is an expert's, cloning alone (--ppo-rounds 0) may do better." if expert else ""
+        print(f"{reason}, so a KL penalty of {kl_coef} holds the policy.{advice}")
     return {
         "action_mode": mode,
         "minibatch_size": args.minibatch_size or min(max(len(lengths) // 32, 8), 512),

@@ -202,7 +202,8 @@ def test_without_probabilities_an_expert_is_known_by_its_returns(tiny, tmp_path,
     run_flags(*tiny, "--data", tmp_path / "log.json", "--ppo-rounds", 1, "--run-dir", tmp_path / "run")
     settled = json.loads((tmp_path / "run/args.json").read_text())
     assert (settled["kl_coef"], settled["bc_epochs"]) == ((2, 3) if expert else (0.03, 1))
-    assert ("returns hardly vary" in capsys.readouterr().out) == expert
+    printed = capsys.readouterr().out
+    assert ("returns hardly vary" in printed) == ("cloning alone" in printed) == expert
 
 
 def test_dry_run_shows_and_counts_without_weights(model_dir, tmp_path, monkeypatch, capsys):

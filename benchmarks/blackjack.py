@@ -13,7 +13,8 @@ from statistics import mean
 import tyro
 
 import ppo_multiturn as ppo
-from envs import Pool, contract, make, settings
+from envs import Pool, contract, make
+from envs.run import settings
 
 State = tuple[int, int, int]  # as gymnasium has it: the player's total, the dealer's card, and a usable ace
 Hand = tuple[int, bool]  # the sum with every ace as 1, and whether there is an ace

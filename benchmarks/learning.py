@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+
 from results import boil, table
 
 ROOT = Path(__file__).parents[1]

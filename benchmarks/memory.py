@@ -8,6 +8,7 @@ from pathlib import Path
 
 import transformers
 import tyro
+
 from speed import measure
 
 SETTINGS = {  # name: (vocabulary, turns in a batch, --micro-batch-tokens)

@@ -11,10 +11,10 @@ from statistics import mean
 from typing import Any, Literal
 
 import tyro
-from learning import train
 
 from envs import Pool
-from envs.recording import play
+from envs.logs.recording import play
+from learning import train
 
 BABYAI, GUESS = "BabyAI-GoToRedBallNoDists-v0", "GuessNumber-v0"
 SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --quantization none --micro-batch-tokens 384"

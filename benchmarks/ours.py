@@ -5,10 +5,10 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from workloads import RANK, RATE, STEPS, WORKLOADS, Game, Meter, serve
 
 import ppo_multiturn as ppo
 from envs import Pool, RunFolder
+from workloads import RANK, RATE, STEPS, WORKLOADS, Game, Meter, serve
 
 GAME = f"{Game.__init__.__code__.co_filename}:Game"
 

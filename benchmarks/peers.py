@@ -13,6 +13,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+
 from workloads import RANK, RATE, STEPS, WORKLOADS, Game, Meter, serve
 
 

@@ -15,9 +15,9 @@ from typing import Any, Literal
 import numpy as np
 import tyro
 
-from envs.charts import Chart, Series
-from envs.diagnoses import interval
-from envs.report import read_rows
+from envs.run.charts import Chart, Series
+from envs.run.diagnoses import interval
+from envs.run.report import read_rows
 
 COLOURS = "#2f74d0 #d9730d #159570 #c4479b #8062d6 #968a12 #1798b5 #d6453d"
 METRICS = {"success_rate": "charts/success_rate", "mean_return": "charts/episodic_return"}

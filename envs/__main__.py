@@ -13,10 +13,10 @@ import tyro
 from tqdm import tqdm
 
 from envs import Pool, UsageError, command, contract, make, parse_kwargs
-from envs.checkup import check_up
-from envs.loader import OWN, WORDED
-from envs.recording import Policy, play
-from envs.report import render_report
+from envs.logs.recording import Policy, play
+from envs.pool.checkup import check_up
+from envs.pool.loader import OWN, WORDED
+from envs.run.report import render_report
 
 
 def record(

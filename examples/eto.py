@@ -1,15 +1,17 @@
-"""Exploration-based trajectory optimisation (ETO): clone an expert, explore, and prefer its episode to ours by DPO.
+"""ETO: clone an expert, explore, and prefer its episode to ours by DPO.
 
-python -m envs record --env-id BabyAI-GoToLocal-v0 --policy expert --episodes 100 --out expert.jsonl
+python -m envs record --env-id BabyAI-GoToLocal-v0 --policy expert --out expert.jsonl
 python examples/eto.py --data expert.jsonl --env-id BabyAI-GoToLocal-v0
 
-It takes the flags of ppo_offline.py and replaces its rounds of PPO. Unlike those it plays the environment, from the
-`seed` of each logged episode. --ppo-rounds counts its rounds, and the last is kept.
+It takes the flags of ppo_offline.py and replaces its rounds of PPO. Unlike those it plays the
+environment, from the `seed` of each logged episode. --ppo-rounds counts its rounds, and the last is
+kept. The paper: https://arxiv.org/abs/2403.02502
 """
 
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import ppo_offline as ppo
-from envs import Dashboard, Log, Pool, Record, UsageError, log_settings, parse_kwargs, ranks
+from envs import Dashboard, Log, Pool, Record, UsageError, override, parse_kwargs
 from envs.logs import read_log
+from envs.pool import ranks
 
 Pair = tuple[ppo.Trajectory, ppo.Trajectory]  # the better episode of a task, and the worse
+scripts_open_log, scripts_settle = ppo.open_log, ppo.settle  # before they are replaced
 
 
 @dataclass
@@ -41,9 +45,13 @@ class Args(ppo.Args):
 def explore(agent: ppo.Agent, pool: Pool, logged: list[Record]) -> list[Pair]:
     """Play each logged task again, and pair the two episodes where their returns differ."""
     played = pool.play_out(ppo.policy_of(agent), [episode["seed"] for episode in logged])
-    rivals = [(theirs, ours.record()) for theirs, ours in zip(logged, played, strict=True)]
-    ranked = [sorted(both, key=lambda e: -e["reward"]) for both in rivals if both[0]["reward"] != both[1]["reward"]]
-    return [(ppo.tokenize(agent.prompter, better), ppo.tokenize(agent.prompter, worse)) for better, worse in ranked]
+    tokenize = partial(ppo.tokenize, agent.prompter)
+    pairs = []
+    for theirs, ours in zip(logged, played, strict=True):
+        worse, better = sorted([theirs, ours.record()], key=lambda episode: episode["reward"])
+        if better["reward"] > worse["reward"]:
+            pairs.append((tokenize(better), tokenize(worse)))
+    return pairs
 
 
 def log_ratios(agent: ppo.Agent, trajectory: ppo.Trajectory) -> Iterator[Tensor]:
@@ -56,7 +64,8 @@ def log_ratios(agent: ppo.Agent, trajectory: ppo.Trajectory) -> Iterator[Tensor]
 def backward(agent: ppo.Agent, pairs: list[Pair], beta: float) -> float:
     """Accumulate the gradient of the mean of -log sigmoid(beta * margin), and return that loss.
 
-    The margin is found first without a graph. Its weight in the gradient is then known, and packs can run one by one.
+    The margin is found first, without a graph. Its weight in the gradient is then known, and packs
+    can run one by one.
     """
     losses = []
     for better, worse in pairs:
@@ -72,7 +81,8 @@ def backward(agent: ppo.Agent, pairs: list[Pair], beta: float) -> float:
 def improve(agent: ppo.Agent, optimizer: Optimizer, _: Any, progress: ppo.Progress, bar: Dashboard) -> Iterator[Any]:
     args: Any = agent.args
     logged = list(read_log([bar.run.path / "episodes.jsonl"]))
-    with closing(Pool(args.env_id, parse_kwargs(args.env_kwargs), args.num_envs, args.seed, args.env_workers)) as pool:
+    kwargs = parse_kwargs(args.env_kwargs)
+    with closing(Pool(args.env_id, kwargs, args.num_envs, args.seed, args.env_workers)) as pool:
         while progress.passes < args.bc_epochs + args.ppo_rounds:
             if not (pairs := explore(agent, pool, logged)):
                 progress.stopped = "the policy equals the log on every task"
@@ -83,8 +93,9 @@ def improve(agent: ppo.Agent, optimizer: Optimizer, _: Any, progress: ppo.Progre
             optimizer.param_groups[0]["lr"], losses = args.dpo_learning_rate, []
             for start in range(0, len(pairs), args.pairs_per_step):
                 optimizer.zero_grad()
-                losses.append(backward(agent, [pairs[n] for n in order[start:][: args.pairs_per_step]], args.dpo_beta))
-                ppo.descend(agent, optimizer)
+                batch = [pairs[n] for n in order[start : start + args.pairs_per_step]]
+                losses.append(backward(agent, batch, args.dpo_beta))
+                ppo.optimizer_step(agent, optimizer)
             progress.passes, progress.best = progress.passes + 1, ppo.snapshot(agent)
             progress.gains.append(0.0)  # of equal gains, the script keeps the last
             explored = sum(len(episode.replies) for episode in pool.report()[0])
@@ -92,7 +103,7 @@ def improve(agent: ppo.Agent, optimizer: Optimizer, _: Any, progress: ppo.Progre
 
 
 def open_log(args: Args) -> Log:
-    log = log_settings.open_log(args)
+    log = scripts_open_log(args)
     if not args.env_id or not all("seed" in episode for episode in log):
         raise UsageError("ETO replays the logged tasks. It needs --env-id, and a `seed` in every episode.")
     if ranks.size > 1 or args.pairs_per_step < 1:
@@ -101,11 +112,11 @@ def open_log(args: Args) -> Log:
 
 
 def settle(args: Args, *rest: Any) -> dict[str, Any]:
-    """PPO gives up its rounds on a flawless log. ETO finds its own failures, so the log need only suit cloning."""
+    """PPO gives up its rounds on a flawless log. ETO finds its own failures, so it keeps them."""
     passes = {"bc_epochs": 3 if args.bc_epochs < 0 else args.bc_epochs, "ppo_rounds": args.ppo_rounds}
-    return log_settings.settle(replace(args, bc_epochs=1, ppo_rounds=0), *rest) | passes
+    return scripts_settle(replace(args, bc_epochs=1, ppo_rounds=0), *rest) | passes
 
 
 if __name__ == "__main__":
-    vars(ppo).update(Args=Args, improve=improve, open_log=open_log, settle=settle)
+    override(ppo, Args=Args, improve=improve, open_log=open_log, settle=settle)
     ppo.cli()

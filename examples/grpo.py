@@ -2,8 +2,9 @@
 
 python examples/grpo.py --group-size 4 --num-envs 4
 
-It takes the flags of ppo_multiturn.py and replaces its rollout and advantages. An iteration is --num-envs whole
-episodes, so --num-steps, --gamma and --gae-lambda do nothing, and the last one may run past --total-timesteps.
+It takes the flags of ppo_multiturn.py and replaces its rollout and advantages. An iteration is
+--num-envs whole episodes, so --num-steps, --gamma and --gae-lambda do nothing, and the last one may
+run past --total-timesteps. The paper: https://arxiv.org/abs/2402.03300
 """
 
 from collections import defaultdict
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 import ppo_multiturn as ppo
-from envs import Episode, Message, Pool, UsageError
+from envs import Episode, Message, Pool, UsageError, override
 from envs.contract import FIRST_VALIDATION_SEED
 
 
@@ -52,10 +53,12 @@ def collect(agent: ppo.Agent, pool: Pool, _: int) -> list[list[ppo.Turn]]:
     return [played[id(episode)] for episode in episodes]
 
 
-def judge(trajectories: list[list[ppo.Turn]], args: Args) -> None:
+def assign_advantages(trajectories: list[list[ppo.Turn]], args: Args) -> None:
     """Every turn gets its episode's return, in standard deviations from its group's mean."""
-    returns = np.array([sum(turn.reward for turn in own) for own in trajectories]).reshape(-1, args.group_size)
-    scores = (returns - returns.mean(1, keepdims=True)) / (returns.std(1, keepdims=True) + 1e-6)
+    returns = np.array([sum(turn.reward for turn in own) for own in trajectories])
+    returns = returns.reshape(-1, args.group_size)  # (groups, episodes)
+    mean, std = returns.mean(1, keepdims=True), returns.std(1, keepdims=True)
+    scores = (returns - mean) / (std + 1e-6)
     for trajectory, score in zip(trajectories, scores.flatten().tolist(), strict=True):
         for turn in trajectory:
             turn.advantage = turn.reply["advantage"] = score
@@ -67,5 +70,5 @@ def plan(args: Args) -> int:
 
 
 if __name__ == "__main__":
-    vars(ppo).update(Args=Args, collect=collect, judge=judge, plan=plan)
+    override(ppo, Args=Args, collect=collect, assign_advantages=assign_advantages, plan=plan)
     ppo.cli()

@@ -1,11 +1,12 @@
 """NLPO: PPO that may only say the tokens in the top-p set of a delayed copy of the policy.
 
-python examples/nlpo.py --env-id examples/sentiment.py:reviews --model distilbert/distilgpt2 --quantization none \
-    --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 800 \
+python examples/nlpo.py --env-id examples/sentiment.py:reviews --model distilbert/distilgpt2 \
+    --quantization none --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 800 \
     --learning-rate 5e-4 --ent-coef 0 --kl-coef 0.03
 
-It takes the flags of ppo_multiturn.py and replaces its agent, for causal models that generate. The mask is not saved:
-the adapter is the unmasked policy, and a resumed run starts with a fresh copy.
+It takes the flags of ppo_multiturn.py and replaces its agent, for causal models that generate. The
+mask is not saved: the adapter is the unmasked policy, and a resumed run starts with a fresh copy.
+The paper: https://arxiv.org/abs/2210.01241
 """
 
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 import ppo_multiturn as ppo
-from envs import UsageError
+from envs import UsageError, override
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Args(ppo.Args):
     """Train a language model with NLPO."""
 
     top_p: float = 0.9
-    """the delayed copy's likeliest tokens are allowed, until they hold this much of its probability"""
+    """the delayed copy's likeliest tokens are allowed, up to this much of its probability"""
     delay: int = 5
     """iterations between updates of that copy"""
 
@@ -37,7 +38,7 @@ class Args(ppo.Args):
 
 
 def nucleus(logits: Tensor, top_p: float) -> Tensor:
-    """(rows, vocabulary): whether a token is in the smallest set that holds `top_p` of the probability."""
+    """(rows, vocabulary): whether a token is in the smallest set of probability `top_p`."""
     probabilities, order = logits.float().softmax(-1).sort(-1, descending=True)
     return torch.zeros_like(order, dtype=torch.bool).scatter(
         -1, order, probabilities.cumsum(-1) - probabilities < top_p
@@ -51,7 +52,8 @@ class Agent(ppo.Agent):
         super().__init__(args)
         if self.scoring or self.seq2seq:
             raise UsageError("NLPO needs a causal model and --action-mode generate.")
-        self.allowed = WeakKeyDictionary[ppo.Turn, list[Tensor]]()  # the mask under which each token was sampled
+        # The mask under which each token was sampled.
+        self.allowed = WeakKeyDictionary[ppo.Turn, list[Tensor]]()
         self.delayed: dict[str, Tensor] = {}  # while empty, the copy is the policy itself
         self.masking = True
 
@@ -63,19 +65,23 @@ class Agent(ppo.Agent):
         for turn in wave:
             turn.candidates, self.allowed[turn] = ((),), []
         for step in range(self.args.max_new_tokens or 0):
-            inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]}
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            inputs = {"attention_mask": mask, "position_ids": positions}
             hidden, cache = self.trunk(ids, cache, use_cache=True, **inputs)
             inputs |= {"input_ids": ids, self.cache_name: delayed_cache}
             delayed = functional_call(self.model, self.delayed, (), inputs | {"use_cache": True, "logits_to_keep": 1})
-            allowed, delayed_cache = nucleus(delayed.logits[:, -1], self.args.top_p), delayed[self.cache_name]
-            logprobs = self.next_token_logprobs(hidden[:, -1]).masked_fill(~allowed, -1e9).log_softmax(-1)
-            ids, mask = self.sample(logprobs, greedy)[:, None], torch.nn.functional.pad(mask, (0, 1), value=1)
+            delayed_cache = delayed[self.cache_name]
+            allowed = nucleus(delayed.logits[:, -1], self.args.top_p)
+            logprobs = self.next_token_logprobs(hidden[:, -1])
+            logprobs = logprobs.masked_fill(~allowed, -1e9).log_softmax(-1)
+            ids = self.sample(logprobs, greedy)[:, None]
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             going = [
                 row for row, turn in enumerate(wave) if not step or not self.prompter.has_ended(turn.candidates[0])
             ]
             for row in going:
                 turn = wave[row]
-                turn.value = turn.value if step else self.critic(hidden[row, -1].float()).item()
+                turn.value = turn.value if step else self.values([turn], hidden[row, -1:]).item()
                 turn.candidates = ((*turn.candidates[0], int(ids[row])),)
                 turn.logprobs = torch.cat([turn.logprobs, logprobs[row, ids[row]].cpu()])
                 self.allowed[turn].append(allowed[row])
@@ -91,7 +97,8 @@ class Agent(ppo.Agent):
         logprobs = self.next_token_logprobs(hidden[nodes])
         if self.masking:
             logprobs = logprobs.masked_fill(~torch.stack(self.pack_masks), -1e9).log_softmax(-1)
-        return torch.stack([logprobs[range(len(targets)), targets], -(logprobs.exp() * logprobs).sum(-1)])
+        entropy = -(logprobs.exp() * logprobs).sum(-1)
+        return torch.stack([logprobs[range(len(targets)), targets], entropy])
 
     @contextmanager
     def starting_policy(self) -> Iterator[None]:
@@ -104,10 +111,10 @@ class Agent(ppo.Agent):
 
 def iterate(agent: Agent, optimizer: Any, pool: Any, progress: ppo.Progress, inner: Any = ppo.iterate) -> Any:
     if progress.iteration % agent.args.delay == 0 or not agent.delayed:
-        agent.delayed = {name: weight.detach().clone() for name, weight in agent.adapter.items()}
+        agent.delayed = ppo.copy_weights(agent.adapter)
     return inner(agent, optimizer, pool, progress)
 
 
 if __name__ == "__main__":
-    vars(ppo).update(Args=Args, Agent=Agent, iterate=iterate)
+    override(ppo, Args=Args, Agent=Agent, iterate=iterate)
     ppo.cli()

@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 import torch
+
 from tiny import save_tiny_model
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses; the tests already run side by side

@@ -10,10 +10,10 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from tiny import make_args
 
 import ppo_multiturn as ppo
-from envs import settings
+from envs.run import settings
+from tiny import make_args
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 RESULTS = (BENCHMARKS.parent / "docs/results.md").read_text("utf-8")

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 import tyro
-from tiny import make_args
 
 import ppo_multiturn as online
 import ppo_offline as offline
-from envs import log_settings, settings
 from envs.__main__ import record
+from envs.run import settings
+from tiny import make_args
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,11 +51,11 @@ def shrunk(script, flags, model):
 def users_folder(model_dir, tmp_path, monkeypatch):
     """A clone's examples, and the files that the pages take a user to have."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(log_settings, "DEMO_TURNS", 100)
+    monkeypatch.setattr(offline, "DEMO_TURNS", 100)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(online.__file__, ".")
     Path("doors.py").write_text(blocks(ROOT / "docs/environments.md", "python")[0])
-    Path("my_env.py").write_text("from envs.guess_number import GuessNumber as MyEnv")
+    Path("my_env.py").write_text("from envs.games.guess_number import GuessNumber as MyEnv")
     Path("prompts.jsonl").write_text('{"prompt": "Say a word."}\n{"prompt": "Say two."}\n')
     Path("grade.py").write_text("def score(prompt, reply):\n    return len(reply)")
     record("GuessNumber-v0", Path("logs/guess.jsonl"), episodes=8)

@@ -10,13 +10,14 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import transformers
-from tiny import TOY, make_agent, make_args
 
 import envs
 import ppo_multiturn as ppo
-from envs import Pool, UsageError, contract, settings
+from envs import Pool, UsageError, contract
 from envs.__main__ import check, list_ids, play_by_hand
 from envs.parsing import command_in
+from envs.run import settings
+from tiny import TOY, make_agent, make_args
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 DOOR, EVAL = f"{EXAMPLES}/locked_door.py:LockedDoor", contract.FIRST_EVAL_SEED

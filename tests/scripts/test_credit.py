@@ -22,7 +22,7 @@ def value_after(agent, messages):
 
 
 @given(st.lists(st.tuples(numbers, numbers, numbers, st.booleans()), max_size=12), st.floats(0, 1), st.floats(0, 1))
-def test_gae_equals_the_discounted_sum_of_surprises(rows, gamma, gae_lambda):
+def test_gae_equals_the_discounted_sum_of_td_errors(rows, gamma, gae_lambda):
     turns = [ppo.Turn((), reward=r, value=v, next_value=n, done=done) for r, v, n, done in rows]
     ppo.estimate_advantages(turns, gamma, gae_lambda)
     for start, turn in enumerate(turns):
@@ -90,4 +90,4 @@ def test_reward_scale_leaves_the_log_alone(model_dir):
     before = agent.tokens_computed
     assert ppo.shape_rewards(agent, turns, 0.5, 0.0) is None
     assert [turn.reward for turn in turns] == [1, 3] and pool.report()[0][0].reward == 8
-    assert agent.tokens_computed == before and not agent.reference  # KL costs nothing when off
+    assert agent.tokens_computed == before  # KL costs no pass when off

@@ -64,8 +64,19 @@ def test_the_scripts_share_their_agent_to_the_letter():
 
     first, second = definitions(online), definitions(offline)
     common = first.keys() & second.keys()
-    assert {"Turn", "Prompter", "PrefixTree", "load_model", "Agent", "evaluate", "build", "save"} <= common
-    own = {"Args", "Progress", "judge", "minibatches", "backward", "update", "resolve", "train", "main"}
+    assert {
+        "Turn",
+        "ActorCritic",
+        "Prompter",
+        "PrefixTree",
+        "load_model",
+        "Agent",
+        "evaluate",
+        "build",
+        "save",
+    } <= common
+    own = {"Args", "Progress", "assign_advantages", "ppo_loss", "minibatches", "backward", "update", "train"}
+    own |= {"flatten", "explained_variance", "summarize", "resolve", "main"}
     assert {name for name in common if first[name] != second[name]} == own
 
 

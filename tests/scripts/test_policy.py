@@ -223,6 +223,18 @@ def test_the_lora_layer_is_pefts(model_dir, architecture, quantization):
     close(*results, tolerance=1e-3)
 
 
+def test_a_merged_adapter_counts_once(model_dir):
+    agent, pool = make_agent(model_dir())
+    turns = flatten(ppo.collect(agent, pool, 1))
+    apart = agent(turns)[0]
+    with agent.model.disable_adapter():
+        base = agent(turns)[0]
+    agent.model.merge_adapter()
+    close(agent(turns)[0], apart)
+    with agent.model.disable_adapter():
+        close(agent(turns)[0], base)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_an_episode_longer_than_a_pack_still_runs_once(model_dir, mode):
     agent, _ = make_agent(model_dir(), action_mode=mode, micro_batch_tokens=50)

@@ -65,8 +65,8 @@ class Pool:
     def report(self) -> tuple[list[Episode], dict[str, float]]:
         """The episodes that ended since the last report, and figures that do not favour short episodes.
 
-        Each environment has one vote, cast by the episodes it finished last. Until all can vote there are no figures,
-        because the first episodes to end are the short ones, which are often all wins or all losses.
+        Each environment counts equally, through the episodes that it finished last. There are no figures until all
+        have finished one, because the first to end are the short ones, which are often all wins or all losses.
         """
         finished = [episode for group in self._finished for episode in group]
         self._latest = [new or old for new, old in zip(self._finished, self._latest, strict=True)]

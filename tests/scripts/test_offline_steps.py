@@ -1,5 +1,6 @@
 """Each step of the offline algorithm by itself, against values worked out by hand."""
 
+import json
 import math
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import ppo_offline as ppo
 from envs import Log, Pool, UsageError
 from envs.logs.shapes import Shape
-from tiny import TOY
+from tiny import TOY, read_lines
 
 BAR = SimpleNamespace(advance=lambda *_: None)
 
@@ -82,6 +83,19 @@ def test_explained_variance():
 def test_one_unlikely_action_cannot_make_a_gain():
     before = [turn(logprobs=logs(0.001), advantage=1), turn(logprobs=logs(0.5), advantage=-1)]
     assert ppo.estimate_gain([turn(logprobs=logs(0.5)), turn(logprobs=logs(0.5))], before) == pytest.approx(1)
+
+
+def test_the_gain_does_not_depend_on_the_offset_of_advantages():
+    after = [turn(logprobs=logs(0.4, 0.5)), turn(logprobs=logs(0.3))]
+    for offset in 0, 50:
+        before = [turn(logprobs=logs(0.2, 0.5), advantage=offset + 1), turn(logprobs=logs(0.2), advantage=offset - 1)]
+        assert ppo.estimate_gain(after, before) == pytest.approx((1 - 0.5) / 2)
+
+
+def test_gamma_and_lambda_each_do_their_own_job():
+    turns = [turn(value=1, next_value=2), turn(reward=6, value=2)]
+    ppo.assign_advantages([turns], ppo.Args(gamma=0.5, gae_lambda=0.25, max_weight=0))
+    assert [own.target for own in turns] == [0.5 * (0.75 * 2 + 0.25 * 6), 6]
 
 
 def test_minibatches_are_random_but_keep_blocks_of_like_turns():
@@ -209,6 +223,8 @@ def test_a_round_starts_from_the_policy_of_the_last_and_the_clone_stands_in(smal
 
     def checked_update(*inputs):
         moments.append(bool(optimizer.state))
+        ratios = [min((own.logprobs - own.behaviour).exp().item(), 2) for own in turns]
+        assert [own.weight for own in turns] == pytest.approx(ratios)
         weighted = [own.weight * own.advantage for own in turns]
         assert (np.mean(weighted), np.std(weighted)) == pytest.approx((0, 1), abs=1e-6)
         return update(*inputs)
@@ -244,3 +260,30 @@ def test_when_the_rounds_stop_and_which_is_kept(small, monkeypatch, gains, suppo
     assert progress.best == progress.best_round == kept and progress.gains[1:] == np.cumsum(gains)[:rounds].tolist()
     assert reason in progress.stopped if reason else progress.stopped is None
     assert not list(ppo.improve(agent, optimizer, data, progress, BAR))  # as when a finished run is resumed
+
+
+@pytest.mark.parametrize("rewarded", [True, False])
+def test_a_run_evaluates_logs_and_saves_each_stage(model_dir, tmp_path, monkeypatch, rewarded):
+    episodes = [listed(number % 2, 0.5) for number in range(6)]
+    (tmp_path / "log.json").write_text(
+        json.dumps([e if rewarded else {"prompt": "a", "response": "b"} for e in episodes])
+    )
+    events, save = [], ppo.save
+    monkeypatch.setattr(
+        ppo,
+        "evaluate",
+        lambda *inputs: (
+            events.append(inputs[-1]) or {"success_rate": 1, "episodes": 9, "mean_return": 1, "mean_length": 1}
+        ),
+    )
+    monkeypatch.setattr(
+        ppo, "save", lambda *a, **state: events.append(state["progress"]["passes"]) or save(*a, **state)
+    )
+    settings = {"quantization": "none", "held_out": 0, "bc_epochs": 1, "ppo_rounds": int(rewarded)}
+    run = tmp_path / "run"
+    summary = ppo.main(ppo.Args(model=model_dir(), data=(str(tmp_path / "log.json"),), run_dir=str(run), **settings))
+    assert events == ["Before training", 0, 1, "After cloning", *([2, 2, "After PPO"] if rewarded else [1])]
+    rows = read_lines(run / "metrics.jsonl")
+    assert [row["global_step"] for row in rows] == [6, 12][: 1 + rewarded] and summary["rounds"] == rewarded
+    assert summary["initial_eval"] and summary["bc_eval"] and len(read_lines(run / "episodes.jsonl")) == 6
+    assert (run / "adapter/critic.safetensors").exists() == rewarded

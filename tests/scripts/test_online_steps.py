@@ -144,3 +144,11 @@ def test_when_a_run_saves_and_what_it_logs(model_dir, tmp_path, monkeypatch):
 def test_what_is_left_open_is_chosen_and_what_is_given_stays(model_dir, architecture, given, chosen):
     args = ppo.resolve(ppo.Args(model=model_dir(architecture), **given), Pool(SCRIPTED, {}, 1, 0))
     assert {name: getattr(args, name) for name in given | chosen} == given | chosen
+
+
+def test_the_environment_and_the_adapter_fill_in_settings(model_dir, tmp_path):
+    pool = Pool(SCRIPTED, {}, 1, 0)
+    vars(pool.hosts[0].envs[0]).update(chat_template="{{ messages }}", history_turns=2, max_new_tokens=7)
+    args = ppo.resolve(ppo.Args(model=model_dir(), init_adapter=str(tmp_path)), pool)
+    assert (args.chat_template, args.history_turns, args.max_new_tokens) == ("{{ messages }}", 2, 7)
+    assert args.critic_warmup == 3

@@ -1,4 +1,7 @@
+import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -23,3 +26,19 @@ def model_dir(tmp_path_factory):
         return str(root / architecture)
 
     return folder
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """released("ppo_offline") is that script as it was."""
+
+    def load(name):
+        spec = importlib.util.spec_from_file_location(
+            f"released_{name}", Path(__file__).parent / "compat/released" / f"{name}.py"
+        )
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, spec.name, module)
+        spec.loader.exec_module(module)
+        return module
+
+    return load

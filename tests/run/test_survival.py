@@ -136,16 +136,19 @@ def released_run(script, tmp_path):
 
 
 @both_scripts
-def test_format_version_1_opens(script, tmp_path):
+def test_format_version_1_opens(script, tmp_path, released):
     folder = released_run(script, tmp_path)
     stored, rows = json.loads((folder / "summary.json").read_text()), read_lines(folder / "metrics.jsonl")
     log = read_log([folder])
     assert log.returns() == [episode["reward"] for episode in read_lines(folder / "episodes.jsonl")]
     assert all(reply["logprob"] < 0 and reply["content"] in reply["actions"] for reply in log.replies())
     flags = ["--init-adapter", folder / "adapter", "--total-timesteps", 0, "--num-envs", 4, "--eval-episodes", 20]
-    assert (
-        run_flags(online, *flags, "--device", "cpu", "--run-dir", tmp_path / "e")["final_eval"] == stored["final_eval"]
+    now, then = (
+        run_flags(player, *flags, "--device", "cpu", "--run-dir", tmp_path / player.__name__)["final_eval"]
+        for player in (online, released("ppo_multiturn"))
     )
+    assert now == then
+    assert now == stored["final_eval"] or torch.__version__ < "2.13"  # older ones draw other samples from a seed
     assert run_flags(script, "--resume", folder, *length(script, len(rows) + 1))["global_step"] > stored["global_step"]
     assert read_lines(folder / "metrics.jsonl")[:-1] == rows
 

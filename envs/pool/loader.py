@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import gymnasium as gym
@@ -17,6 +18,7 @@ WORDED = {
     "gymnasium.envs.toy_text.frozen_lake": FrozenLake,
     "gymnasium.envs.toy_text.taxi": Taxi,
     "minigrid.envs.babyai": BabyAI,
+    "envs.games.mixed_missions": BabyAI,
 }
 
 OWN = {
@@ -30,6 +32,7 @@ OWN = {
 }
 for env_id, entry_point in OWN.items():
     gym.register(env_id, entry_point)
+gym.register("BabyAI-Mixed-v0", "envs.games.mixed_missions:MixedMissions")
 
 
 def make(env_id: str, **kwargs: Any) -> gym.Env[str, str]:
@@ -71,7 +74,9 @@ def _registered(module: str, name: str) -> Callable[..., gym.Env[str, str]]:
     wording = next((cls for start, cls in WORDED.items() if str(spec.entry_point).startswith(start)), None)
 
     def build(**kwargs: Any) -> gym.Env[str, str]:
+        options = list(signature(wording).parameters)[1:] if wording else []
+        wording_kwargs = {name: kwargs.pop(name) for name in options if name in kwargs}
         env = gym.make(spec, disable_env_checker=True, **kwargs)  # the checker insists on spaces
-        return wording(env) if wording else env
+        return wording(env, **wording_kwargs) if wording else env
 
     return build

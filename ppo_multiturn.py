@@ -7,6 +7,8 @@ The papers
 - PPO, the clipped objective: https://arxiv.org/abs/1707.06347
 - GAE, the advantage estimate: https://arxiv.org/abs/1506.02438
 - GLAM, a policy that scores listed actions: https://arxiv.org/abs/2302.02662
+- The log-barrier bonus, which keeps every action in play: https://arxiv.org/abs/1908.00261
+- Value targets in units of their own spread: https://arxiv.org/abs/1602.07714
 - The KL penalty in the reward, and its controller: https://arxiv.org/abs/1909.08593
 - LoRA, https://arxiv.org/abs/2106.09685, on 4-bit weights: https://arxiv.org/abs/2305.14314
 
@@ -14,19 +16,23 @@ Where this departs from textbook PPO and from token-level RLHF, and why
 - A turn is the step. It has one reward, value and advantage, so no reward can land on the wrong
   token and a long observation cannot dilute credit. A generated reply is clipped token by token.
 - Where the environment lists actions, the policy is a softmax over them, so no reply is invalid.
+- Exploration is paid by the mean log-probability of the listed actions, not by their entropy. A
+  pretrained model is often almost certain, and there the entropy's gradient vanishes. The bonus
+  falls to zero over the run. Free text gets none by default, since it would pay for chatter.
 - The critic is a small head on the policy's trunk, and the reference policy is a copy of the
-  adapter, so there is one model in memory. An adapter that comes without a critic is held still
-  while one warms up.
-- Advantages are normalised over the iteration, with a floor under their spread, so that a batch
-  with no reward does not train on the critic's noise.
-- The entropy bonus starts high and is annealed to zero, since a pretrained policy is too sure of
-  itself to explore. It is capped, or it would turn free text into noise.
+  adapter, so there is one model in memory.
+- The critic is fitted after the update, on hidden states that are standardised because they barely
+  differ between turns. Its loss never trains the trunk. An adapter that comes without a critic is
+  held still while one warms up.
+- The size of rewards changes nothing. The critic predicts in units of the returns' spread, and
+  advantages are normalised, with a floor in those units so that its noise is not blown up.
 - Minibatches keep an episode's turns together, because they share their tokens.
 - A context that is too long keeps the instructions and the task, and loses its oldest turns.
 
 The map
     Args
-    The algorithm: the policy and critic, collecting, advantages, the loss, the update, the loop
+    The algorithm: the policy and critic, collecting, advantages, the loss, the update, fitting
+        the critic, the loop
     The appendix: prompts, loading, the prefix tree, decoding, checkpoints, torchrun, setting up
 
 `ranks.join` gathers a list from all of torchrun's processes. With one process it is just `list`.
@@ -75,7 +81,7 @@ except ImportError as error:
 class Args(Flags):
     """Train a language model to act in a multi-turn text environment with PPO."""
 
-    # A `Saved` flag is stored with the adapter, and --init-adapter restores it.
+    # A `Saved` flag is stored with the adapter. --init-adapter restores it, unless it names code.
 
     # The task
     env_id: Saved[str] = "BabyAI-GoToRedBallNoDists-v0"
@@ -116,7 +122,7 @@ class Args(Flags):
     """strings that end a generated reply"""
 
     # The batch
-    total_timesteps: int = 2816
+    total_timesteps: int = 2304
     """turns to train on, over all environments; 0 only evaluates"""
     num_envs: int = 16
     """environments played side by side"""
@@ -134,20 +140,20 @@ class Args(Flags):
     """the value head's learning rate"""
     critic_warmup: int | None = None
     """iterations in which only the critic learns; by default 3 if --init-adapter has none"""
-    gamma: Saved[float] = 0.9
+    gamma: Saved[float] = 0.99
     """discount for each turn"""
     gae_lambda: float = 0.8
     """0 trusts the critic after one turn; 1 waits for the real rewards"""
     reward_scale: Saved[float] = 1.0
-    """multiplies rewards for learning; the logs keep the environment's own"""
+    """multiplies rewards, which matters only beside --kl-coef"""
     clip_coef: float = 0.2
     """how far a probability ratio may move before it earns nothing more"""
-    ent_coef: float = 0.1
-    """weight of the entropy bonus"""
+    ent_coef: float | None = None
+    """weight of the exploration bonus; by default 0.3 when scoring, and 0 when generating"""
     anneal: bool = True
-    """lower the learning rate and the entropy bonus over the run"""
+    """lower the learning rate and the exploration bonus over the run"""
     vf_coef: float = 0.5
-    """weight of the value loss"""
+    """0 trains no critic; other weights differ little, as the critic takes steps of its own"""
     max_grad_norm: float = 1.0
     """gradients are scaled down to this norm"""
     target_kl: float | None = None
@@ -221,15 +227,43 @@ class Turn:
 
     # What is learned from it
     advantage: float = 0.0
-    target: float = 0.0  # the return, which the critic learns
+    target: float = 0.0  # the estimated return, which the critic learns
 
 
 def make_critic(width: int) -> nn.Module:
-    """A head that turns the model's hidden state into a value. It starts by predicting 0."""
+    """The critic's layers, from a hidden state to one number. They start by predicting 0."""
     output = nn.Linear(256, 1)
     nn.init.zeros_(output.weight)
     nn.init.zeros_(output.bias)
     return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), output)
+
+
+class Critic(nn.Sequential):
+    """A value head. Online training calibrates it, so that its layers see inputs and outputs of
+    unit size. Until then it is just those layers."""
+
+    state_mean: Tensor
+    state_std: Tensor
+    return_mean: Tensor
+    return_std: Tensor
+    returns_seen: Tensor
+
+    def __init__(self, head: nn.Module, width: int) -> None:
+        super().__init__(*(head if isinstance(head, nn.Sequential) else [head]))
+        self.register_buffer("state_mean", torch.zeros(width))
+        self.register_buffer("state_std", torch.ones(width))
+        self.register_buffer("return_mean", torch.tensor(0.0))
+        self.register_buffer("return_std", torch.tensor(1.0))
+        self.register_buffer("returns_seen", torch.tensor(0))
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self.returns_seen:
+            # Detached, since dividing by a small spread would amplify the trunk's gradient.
+            states = (states.detach() - self.state_mean) / self.state_std
+        return self.as_returns(super().forward(states))  # (turns, width) -> (turns, 1)
+
+    def as_returns(self, outputs: Tensor) -> Tensor:
+        return self.return_mean + self.return_std * outputs
 
 
 class ActorCritic(nn.Module):
@@ -240,14 +274,16 @@ class ActorCritic(nn.Module):
     device: torch.device
     rng: torch.Generator
     scoring: bool  # whether it scores listed actions, or generates text
-    critic: nn.Module
+    critic: Critic
     adapter: dict[str, nn.Parameter]  # the policy's trainable weights
-    reference: dict[str, Tensor]  # a copy of those, which `starting_policy` swaps in
+    reference: dict[str, Tensor]  # those as they began, which `starting_policy` swaps in
     starting_policy: Callable[[], AbstractContextManager[None]]
     observe: Callable[[Episode], Turn]  # tokenises an episode's context and listed actions
     packs: Callable[[list[Any]], Iterator[list[Any]]]  # groups turns into passes that fit in memory
-    read: Callable[..., tuple[Tensor, list[Tensor], list[Tensor]]]  # one pass through the model
-    score: Callable[..., list[tuple[Tensor, float]]]  # `forward`, cached: each policy and value
+    # One pass: each context's last state, (turns, width); each turn's token log-probabilities,
+    # (candidates, tokens); and each turn's token entropies.
+    read: Callable[..., tuple[Tensor, list[Tensor], list[Tensor]]]
+    score: Callable[..., list[tuple[Tensor, float]]]  # calls `forward`, once for equal turns
     write: Callable[..., list[str]]  # samples replies, and fills in their turns
 
     def forward(
@@ -279,8 +315,8 @@ class ActorCritic(nn.Module):
 
     def values(self, turns: list[Turn], states: Tensor) -> Tensor:
         """The critic reads the context's last hidden state, so it never sees the action."""
-        values: Tensor = self.critic(states.float())  # (turns, width) -> (turns, 1)
-        return values.squeeze(-1)
+        values: Tensor = self.critic(states.float())
+        return values.squeeze(-1)  # (turns,)
 
     @torch.no_grad()
     def act(
@@ -336,7 +372,7 @@ def collect(agent: ActorCritic, pool: Pool, num_steps: int) -> list[list[Turn]]:
         episodes = pool.step(replies)
 
         for trajectory, turn, episode in zip(trajectories, turns, episodes, strict=True):
-            turn.reply = episode.messages[-2]  # the last message is the next observation
+            turn.reply = episode.messages[-2]  # with its reward, before the next observation
             turn.reward = turn.reply["reward"]
             turn.done = episode.done
             if trajectory and not trajectory[-1].done:
@@ -382,7 +418,12 @@ def shape_rewards(
 
 # ------------------------------------------- Advantages -------------------------------------------
 
-MIN_ADVANTAGE_STD = 0.1  # or a batch with no reward would blow the critic's noise up to full size
+MIN_ADVANTAGE_STD = 0.3  # of the returns' spread, or the critic's noise could grow to full size
+
+
+def spread(numbers: NDArray[Any]) -> float:
+    """The standard deviation, but never so small that rounding errors could pass for it."""
+    return float(max(numbers.std(), 1e-5 * abs(numbers.mean())))
 
 
 def gae(
@@ -393,7 +434,10 @@ def gae(
     gamma: float,
     gae_lambda: float,
 ) -> NDArray[Any]:
-    """Generalised advantage estimation: a discounted sum of the TD errors from each turn on."""
+    """Generalised advantage estimation: a discounted sum of the TD errors from each turn on.
+
+    The turns may span several episodes, and the last may be unfinished, with a next value.
+    """
     td_errors = rewards + gamma * next_values - values
     advantages = np.zeros(len(rewards))
     next_advantage = 0.0
@@ -420,7 +464,7 @@ def estimate_advantages(trajectory: list[Turn], gamma: float, gae_lambda: float)
         turn.reply |= {"value": turn.value, "advantage": advantage}  # for the episode log
 
 
-def assign_advantages(trajectories: list[list[Turn]], args: Args) -> None:
+def assign_advantages(trajectories: list[list[Turn]], args: Args, return_std: float = 0.0) -> None:
     """Estimate the advantages and normalise them. The update takes them as they are left here."""
     for trajectory in trajectories:
         estimate_advantages(trajectory, args.gamma, args.gae_lambda)
@@ -428,42 +472,42 @@ def assign_advantages(trajectories: list[list[Turn]], args: Args) -> None:
     turns = flatten(trajectories)
     advantages = np.array(ranks.join(turn.advantage for turn in turns))
     mean = advantages.mean() if len(advantages) > 1 else 0.0  # one turn is not its own baseline
-    std = max(advantages.std(), MIN_ADVANTAGE_STD)
+    std = max(spread(advantages), MIN_ADVANTAGE_STD * return_std) or 1.0
     for turn in turns:
         turn.advantage = float((turn.advantage - mean) / std)
 
 
 # -------------------------------------------- The loss --------------------------------------------
 
-ENOUGH_ENTROPY = 2.3  # nats a turn, as of ten equal choices; the bonus pays for no more
+ENOUGH_ENTROPY = 2.3  # nats a turn, as of ten equal choices; free text is paid for no more
+
+
+def exploration_bonus(logprobs: Tensor, entropies: Tensor, scoring: bool) -> Tensor:
+    """What one turn earns for keeping its options open."""
+    if scoring:
+        # -KL(uniform, policy) plus a constant. Its pull holds however unlikely an action is.
+        return logprobs.mean()
+    return entropies.sum().clamp(max=ENOUGH_ENTROPY)
 
 
 def ppo_loss(
     logprobs: Tensor,  # (decisions,) under the policy now
     old_logprobs: Tensor,  # (decisions,) under the policy that played
     advantages: Tensor,  # (decisions,)
-    entropy: Tensor,  # (turns,)
-    values: Tensor,  # (turns,)
-    returns: Tensor,  # (turns,)
+    bonus: Tensor,  # (turns,)
     clip_coef: float,
     ent_coef: float,
-    vf_coef: float,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, summed over decisions and turns, and the terms to log as losses/NAME."""
+    """The policy's loss, summed over decisions and turns, and the terms to log as losses/NAME."""
     # Follow the advantage, but gain nothing by moving far from the policy that played.
     log_ratio = logprobs - old_logprobs
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - clip_coef, 1 + clip_coef)
     policy_loss = torch.max(-advantages * ratio, -advantages * clipped_ratio)
-
-    value_loss = 0.5 * (values - returns).square()
-    bonus = entropy.clamp(max=ENOUGH_ENTROPY)
-    loss = policy_loss.sum() - ent_coef * bonus.sum() + vf_coef * value_loss.sum()
+    loss = policy_loss.sum() - ent_coef * bonus.sum()
 
     return loss, {
         "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
         "approx_kl": log_ratio.expm1() - log_ratio,  # http://joschu.net/blog/kl-approx.html
         "clipfrac": ratio != clipped_ratio,
         "log_ratio": log_ratio.abs(),
@@ -477,23 +521,25 @@ def backward(agent: ActorCritic, minibatch: list[Turn], ent_coef: float) -> dict
     """Accumulate one minibatch's gradient, pack by pack, and return its statistics."""
     stats = []
     for pack in agent.packs(minibatch):
-        logprobs, entropies, values = agent(pack)
+        logprobs, entropies, _ = agent(pack)
+        bonuses = []
+        for own, entropy in zip(logprobs, entropies, strict=True):
+            bonuses.append(exploration_bonus(own, entropy, agent.scoring))
         loss, terms = ppo_loss(
             logprobs=taken_logprobs(pack, logprobs),
             old_logprobs=torch.cat([turn.logprobs for turn in pack]).to(agent.device),
             advantages=per_decision(pack, [turn.advantage for turn in pack]).to(agent.device),
-            entropy=torch.stack([entropy.sum() for entropy in entropies]),
-            values=values,
-            returns=values.new_tensor([turn.target for turn in pack]),
+            bonus=torch.stack(bonuses),
             clip_coef=agent.args.clip_coef,
             ent_coef=ent_coef,
-            vf_coef=agent.args.vf_coef,
         )
         # Dividing by turns gives a token the same weight in any reply, pack and process.
         loss = loss / (len(minibatch) * ranks.size)
-        loss.backward()
+        if loss.requires_grad:  # it does not while the critic warms up
+            loss.backward()
+        terms["entropy"] = torch.stack([entropy.sum() for entropy in entropies])
         stats.append({name: term.tolist() for name, term in terms.items()})
-    return ranks.average(stats)
+    return ranks.average(stats)  # each term's mean, over all packs
 
 
 def make_optimizer(agent: ActorCritic) -> Optimizer:
@@ -530,7 +576,7 @@ def minibatches(agent: ActorCritic, trajectories: list[list[Turn]]) -> Iterator[
 def update(
     agent: ActorCritic, optimizer: Optimizer, trajectories: list[list[Turn]], ent_coef: float
 ) -> dict[str, float]:
-    """Take one optimiser step on each minibatch. Returns the metrics."""
+    """Take one step on each minibatch, then fit the critic. Returns the metrics."""
     args = agent.args
     turns = flatten(trajectories)
     if len(turns) < args.num_minibatches:
@@ -548,7 +594,53 @@ def update(
 
     metrics = loss_metrics(history, grad_norms)
     metrics["losses/explained_variance"] = explained_variance(turns)
+    metrics["losses/value_loss"] = fit_critic(agent, optimizer, turns)
     return metrics
+
+
+# --------------------------------------- Fitting the critic ---------------------------------------
+
+CRITIC_STEPS = 8  # each on all of the iteration's turns; they cost next to nothing
+
+
+def fit_critic(agent: ActorCritic, optimizer: Optimizer, turns: list[Turn]) -> float:
+    """Teach the critic these turns' returns. Returns its first loss, in units of their spread."""
+    all_returns = np.array(ranks.join(turn.target for turn in turns))
+    has_seen_a_reward = all_returns.any() or agent.critic.returns_seen
+    if not agent.args.vf_coef or not has_seen_a_reward:
+        return 0.0
+
+    # The update has moved the hidden states, by more than they differ. So read them anew.
+    states = context_states(agent, turns)  # (turns, width)
+    calibrate(agent.critic, torch.cat(ranks.join([states.cpu()])), all_returns)
+    returns = states.new_tensor([turn.target for turn in turns])
+
+    losses = []
+    for _ in range(CRITIC_STEPS):
+        errors = (agent.values(turns, states) - returns) / agent.critic.return_std
+        value_loss = 0.5 * errors.square().sum() / len(all_returns)
+        optimizer.zero_grad()
+        (agent.args.vf_coef * value_loss).backward()
+        optimizer_step(agent, optimizer)
+        losses.append(value_loss.item())
+    return sum(ranks.join([losses[0]]))
+
+
+def calibrate(critic: Critic, states: Tensor, returns: NDArray[Any]) -> None:
+    """Standardise the critic's input by these states, and its output by all returns so far."""
+    variance = states.var(0, correction=0)  # (width,)
+    critic.state_mean.copy_(states.mean(0))
+    # A feature that hardly varies here must not be blown up when it does.
+    critic.state_std.copy_((variance + 0.1 * variance.mean() + 1e-8).sqrt())
+
+    # The mean and variance of a mixture: the earlier returns, and these.
+    critic.returns_seen += len(returns)
+    share = len(returns) / critic.returns_seen.item()
+    shift = returns.mean() - critic.return_mean.item()
+    within = (1 - share) * critic.return_std.item() ** 2 + share * spread(returns) ** 2
+    between = (1 - share) * share * shift**2
+    critic.return_mean += share * shift
+    critic.return_std.fill_(math.sqrt(within + between))
 
 
 def explained_variance(turns: list[Turn]) -> float:
@@ -574,7 +666,7 @@ class Progress:
 
 
 def schedule(agent: ActorCritic, optimizer: Optimizer, progress: Progress) -> float:
-    """Set this iteration's seed and learning rate. Returns its entropy coefficient."""
+    """Set this iteration's seed and learning rate. Returns the weight of its exploration bonus."""
     args = agent.args
     seed = (args.seed * 1_000_003 + progress.iteration + 1) * ranks.size + ranks.rank
     agent.rng.manual_seed(seed % 2**63)  # which leaves no random state to save
@@ -583,10 +675,11 @@ def schedule(agent: ActorCritic, optimizer: Optimizer, progress: Progress) -> fl
     for weight in agent.adapter.values():
         weight.requires_grad_(not warming_up)
 
-    # The bonus falls over the whole run, and the learning rate over its second half.
+    # The learning rate falls over the run's second half. The bonus falls sooner, so that the policy
+    # still has time to become sure.
     remaining = 1 - progress.global_step / args.total_timesteps if args.anneal else 1.0
     optimizer.param_groups[0]["lr"] = (args.learning_rate or 0.0) * min(1.0, 2 * remaining)
-    return args.ent_coef * remaining
+    return (args.ent_coef or 0.0) * remaining**2
 
 
 def iterate(
@@ -600,7 +693,8 @@ def iterate(
     trajectories = collect(agent, pool, args.num_steps)
     turns = flatten(trajectories)
     kl = shape_rewards(agent, turns, args.reward_scale, progress.kl_coef)
-    assign_advantages(trajectories, args)
+    return_std = agent.critic.return_std.item() if agent.critic.returns_seen else 0.0
+    assign_advantages(trajectories, args, return_std)
     losses = update(agent, optimizer, trajectories, ent_coef)
 
     progress.iteration += 1
@@ -628,11 +722,12 @@ def iterate(
 
 def train(args: Args, pool: Pool, run: RunFolder) -> dict[str, Any]:
     """Evaluate, iterate until the turns are spent, and evaluate again."""
-    total = plan(args)
-    agent, optimizer, state = build(args, run)
+    total = plan(args)  # turns in the whole run
+    agent, optimizer, state = build(args, run)  # `state` is empty unless the run is resumed
     if state:
         progress = Progress(**state["progress"])
         pool.load_state_dict(state["pool"])
+        compat.say_what_changed(state)
     else:
         initial_eval = evaluate(agent, pool, "Before training" if total else "Evaluation")
         progress = Progress(args.kl_coef, initial_eval)
@@ -667,6 +762,8 @@ def resolve(args: Args, pool: Pool) -> Args:
             f"{args.env_id} lists {listed or 'no'} actions, so the policy will "
             f"{args.action_mode} its replies."
         )
+    if args.ent_coef is None:
+        args.ent_coef = 0.3 if args.action_mode == "score" else 0.0
     if args.learning_rate is None:
         args.learning_rate = 5e-4 if load_config(args).is_encoder_decoder else 1e-4
     if args.critic_warmup is None:
@@ -1092,8 +1189,8 @@ class Agent(LanguageModel, ActorCritic):
 
     def __init__(self, args: Args) -> None:
         super().__init__(args)
-        width = self.model.get_output_embeddings().in_features
-        self.critic = make_critic(width).to(self.device)
+        self.width = self.model.get_output_embeddings().in_features
+        self.critic = Critic(make_critic(self.width), self.width).to(self.device)
         if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
             load_critic(self.critic, args.adapter_dir)
         self.adapter = trainable_weights(self.model)
@@ -1298,7 +1395,7 @@ def load_critic(critic: nn.Module, adapter_dir: Path) -> None:
     with opening(adapter_dir):
         weights = load_file(file)
     try:
-        critic.load_state_dict(weights)
+        critic.load_state_dict(dict(critic.named_buffers()) | weights)  # 0.1 saved no buffers
     except RuntimeError as error:
         raise UsageError(
             f"{file} is another critic than this script builds. Use the script that trained it, or "
@@ -1317,6 +1414,8 @@ def build(args: Args, run: RunFolder) -> tuple[Agent, Optimizer, dict[str, Any]]
     )
     torch.manual_seed(args.seed)
     agent = Agent(args)
+    if not isinstance(agent.critic, Critic):  # a subclass has put plain layers there
+        agent.critic = Critic(agent.critic, agent.width).to(agent.device)
     if not agent.shares and not agent.seq2seq:
         print(
             "This architecture cannot keep the branches of a prefix tree apart, so sequences run "
@@ -1325,7 +1424,7 @@ def build(args: Args, run: RunFolder) -> tuple[Agent, Optimizer, dict[str, Any]]
     optimizer = make_optimizer(agent)
     if state:
         agent.model.load_state_dict(state.pop("adapter"), strict=False)
-        agent.critic.load_state_dict(state.pop("critic"))
+        agent.critic.load_state_dict(dict(agent.critic.named_buffers()) | state["critic"])
         reference = state.pop("reference")
         agent.reference = {name: weight.to(agent.device) for name, weight in reference.items()}
         optimizer.load_state_dict(state.pop("optimizer"))
@@ -1345,7 +1444,7 @@ def save(run: RunFolder, agent: Agent, optimizer: Optimizer, **state: Any) -> No
         torch.save(state, stage / "checkpoint.pt")
         agent.model.save_pretrained(stage / "adapter", save_embedding_layers=False)
         agent.prompter.tokenizer.save_pretrained(stage / "adapter")  # with the prompt layout
-        if output_bias.any():  # it is 0 until the critic has seen a reward
+        if agent.critic.returns_seen or output_bias.any():  # both are 0 before any reward
             save_file(copy_weights(state["critic"]), stage / "adapter/critic.safetensors")
 
     run.save(vars(agent.args), state, write, settings.saved_with_adapter(agent.args))
@@ -1373,10 +1472,12 @@ def add_gradients_of_all_processes(weights: list[nn.Parameter]) -> None:
     for weight in weights:
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
         parts.append(gradient.flatten())
+    parts.append(parts[0].new_tensor([weight.grad is not None for weight in weights]))
     total = torch.cat(parts)
     distributed.all_reduce(total)
-    for weight, gradient in zip(weights, total.split(list(map(len, parts))), strict=True):
-        weight.grad = gradient.view_as(weight)
+    *gradients, used = total.split(list(map(len, parts)))
+    for weight, gradient, is_used in zip(weights, gradients, used.tolist(), strict=True):
+        weight.grad = gradient.view_as(weight) if is_used else None  # Adam would move it at 0
 
 
 # --------------------------------------- Appendix: metrics ----------------------------------------
@@ -1396,6 +1497,16 @@ def loss_metrics(history: list[dict[str, float]], grad_norms: list[float]) -> di
     metrics["losses/optimizer_steps"] = len(applied)
     metrics["losses/skipped_steps"] = len(grad_norms) - len(applied)
     return metrics
+
+
+@torch.no_grad()
+def context_states(agent: ActorCritic, turns: list[Turn]) -> Tensor:
+    """Each context's last hidden state: (turns, width)."""
+    states = {}
+    for pack in agent.packs([Turn(turn.context) for turn in turns]):
+        for turn, state in zip(pack, agent.read(pack)[0], strict=True):
+            states[turn.context] = state
+    return torch.stack([states[turn.context] for turn in turns]).float()
 
 
 def context_metrics(agent: Agent, turns: list[Turn]) -> dict[str, float]:

@@ -18,11 +18,13 @@ Where this departs from running online PPO on a fixed buffer, and why
   turns stand for what the policy would now do. The clone stands in for unlogged probabilities.
 - Traces are cut as in V-trace: no credit crosses an action that the policy would not have taken.
 - A dual clip: a ratio counts as 3 at most, so that one unlikely action cannot outweigh the rest.
-- Advantages are normalised, and the value loss is divided by the variance of its targets.
+- Advantages are normalised, and the value loss is divided by the variance of its targets. That
+  loss also trains the trunk, unless the critic was calibrated in an online run.
 - A KL penalty holds the policy near the log, and the log sets its strength (see `settle`):
-    short replies       weights in use         0.03
-    long replies        weights stay at 1      0.5    a product of many ratios degenerates
-    an expert's log     three cloning passes   2      its advantages are mostly the critic's error
+    the log         KL weight   and also
+    short replies   0.03
+    long replies    0.5         every turn has weight 1, since a product of many ratios degenerates
+    an expert's     2           three cloning passes, since advantages are mostly the critic's error
   A log with equal returns, or in which no alternative was ever tried, is only cloned.
 - The log decides when to stop and which round to keep: by its held-out episodes, and by how many
   turns still carry weight. An environment, if there is one, only reports.
@@ -85,7 +87,7 @@ except ImportError as error:
 class Args(Flags):
     """Train a language-model agent from logs: clone them, then improve on them with PPO."""
 
-    # A `Saved` flag is stored with the adapter, and --init-adapter restores it.
+    # A `Saved` flag is stored with the adapter. --init-adapter restores it, unless it names code.
 
     # The data
     data: tuple[str, ...] = ()
@@ -137,7 +139,7 @@ class Args(Flags):
 
     # Training
     bc_epochs: int = -1
-    """passes of cloning, which also fit the critic; by default 1, or 3 for an expert or no PPO"""
+    """passes of cloning, which also fit the critic; -1 means 1, or 3 for an expert or no PPO"""
     ppo_rounds: int = 5
     """most passes of PPO; 0 is plain cloning"""
     minibatch_size: int | None = None
@@ -233,15 +235,43 @@ class Turn:
 
     # What is learned from it
     advantage: float = 0.0
-    target: float = 0.0  # the return, which the critic learns
+    target: float = 0.0  # the estimated return, which the critic learns
 
 
 def make_critic(width: int) -> nn.Module:
-    """A head that turns the model's hidden state into a value. It starts by predicting 0."""
+    """The critic's layers, from a hidden state to one number. They start by predicting 0."""
     output = nn.Linear(256, 1)
     nn.init.zeros_(output.weight)
     nn.init.zeros_(output.bias)
     return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256), nn.Tanh(), output)
+
+
+class Critic(nn.Sequential):
+    """A value head. Online training calibrates it, so that its layers see inputs and outputs of
+    unit size. Until then it is just those layers."""
+
+    state_mean: Tensor
+    state_std: Tensor
+    return_mean: Tensor
+    return_std: Tensor
+    returns_seen: Tensor
+
+    def __init__(self, head: nn.Module, width: int) -> None:
+        super().__init__(*(head if isinstance(head, nn.Sequential) else [head]))
+        self.register_buffer("state_mean", torch.zeros(width))
+        self.register_buffer("state_std", torch.ones(width))
+        self.register_buffer("return_mean", torch.tensor(0.0))
+        self.register_buffer("return_std", torch.tensor(1.0))
+        self.register_buffer("returns_seen", torch.tensor(0))
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self.returns_seen:
+            # Detached, since dividing by a small spread would amplify the trunk's gradient.
+            states = (states.detach() - self.state_mean) / self.state_std
+        return self.as_returns(super().forward(states))  # (turns, width) -> (turns, 1)
+
+    def as_returns(self, outputs: Tensor) -> Tensor:
+        return self.return_mean + self.return_std * outputs
 
 
 class ActorCritic(nn.Module):
@@ -252,14 +282,16 @@ class ActorCritic(nn.Module):
     device: torch.device
     rng: torch.Generator
     scoring: bool  # whether it scores listed actions, or generates text
-    critic: nn.Module
+    critic: Critic
     adapter: dict[str, nn.Parameter]  # the policy's trainable weights
-    reference: dict[str, Tensor]  # a copy of those, which `starting_policy` swaps in
+    reference: dict[str, Tensor]  # those as they began, which `starting_policy` swaps in
     starting_policy: Callable[[], AbstractContextManager[None]]
     observe: Callable[[Episode], Turn]  # tokenises an episode's context and listed actions
     packs: Callable[[list[Any]], Iterator[list[Any]]]  # groups turns into passes that fit in memory
-    read: Callable[..., tuple[Tensor, list[Tensor], list[Tensor]]]  # one pass through the model
-    score: Callable[..., list[tuple[Tensor, float]]]  # `forward`, cached: each policy and value
+    # One pass: each context's last state, (turns, width); each turn's token log-probabilities,
+    # (candidates, tokens); and each turn's token entropies.
+    read: Callable[..., tuple[Tensor, list[Tensor], list[Tensor]]]
+    score: Callable[..., list[tuple[Tensor, float]]]  # calls `forward`, once for equal turns
     write: Callable[..., list[str]]  # samples replies, and fills in their turns
 
     def forward(
@@ -291,8 +323,8 @@ class ActorCritic(nn.Module):
 
     def values(self, turns: list[Turn], states: Tensor) -> Tensor:
         """The critic reads the context's last hidden state, so it never sees the action."""
-        values: Tensor = self.critic(states.float())  # (turns, width) -> (turns, 1)
-        return values.squeeze(-1)
+        values: Tensor = self.critic(states.float())
+        return values.squeeze(-1)  # (turns,)
 
     @torch.no_grad()
     def act(
@@ -337,7 +369,7 @@ def per_decision(pack: Sequence[Turn], numbers: list[float]) -> Tensor:
 class LoggedTurn(Turn):
     """A turn that another policy took. Its `logprobs` are those of the proximal policy."""
 
-    behaviour: Tensor = field(default_factory=Tensor)  # (decisions,) under the log's policy
+    behaviour: Tensor = field(default_factory=Tensor)  # (decisions,) as logged; empty if not
     weight: float = 1.0  # proximal / behaviour probability, capped
     following: Turn | None = None  # whose value is `next_value`; None after termination
 
@@ -373,7 +405,7 @@ def tokenize(prompter: "Prompter", episode: Record) -> Trajectory:
 
 
 def freeze(agent: ActorCritic, trajectories: list[Trajectory]) -> None:
-    """Make the current policy the proximal one: store each turn's log-probabilities and values."""
+    """Store the current policy's log-probabilities and values, which makes it the proximal one."""
     turns = flatten(trajectories)
     last_observations = []
     for trajectory in trajectories:
@@ -465,7 +497,7 @@ def explained_variance(turns: list[LoggedTurn]) -> float | None:
 
 
 def estimate_gain(turns: list[LoggedTurn], before: list[LoggedTurn]) -> float:
-    """The advantage a turn that a round gained: its objective, on turns it did not train on."""
+    """What a round gained per turn: its objective, measured on turns it did not train on."""
     weights = np.array([turn.weight for turn in before])
     advantages = np.array([turn.advantage for turn in before])
     advantages = advantages - np.average(advantages, weights=weights)
@@ -546,7 +578,7 @@ def backward(
         terms["value_loss"] = value_loss
         terms["entropy"] = torch.stack([entropy.sum() for entropy in entropies])
         stats.append({name: term.tolist() for name, term in terms.items()})
-    return ranks.average(stats)
+    return ranks.average(stats)  # each term's mean, over all packs
 
 
 def make_optimizer(agent: ActorCritic) -> Optimizer:
@@ -1271,8 +1303,8 @@ class Agent(LanguageModel, ActorCritic):
 
     def __init__(self, args: Args) -> None:
         super().__init__(args)
-        width = self.model.get_output_embeddings().in_features
-        self.critic = make_critic(width).to(self.device)
+        self.width = self.model.get_output_embeddings().in_features
+        self.critic = Critic(make_critic(self.width), self.width).to(self.device)
         if args.adapter_dir and (args.adapter_dir / "critic.safetensors").exists():
             load_critic(self.critic, args.adapter_dir)
         self.adapter = trainable_weights(self.model)
@@ -1477,7 +1509,7 @@ def load_critic(critic: nn.Module, adapter_dir: Path) -> None:
     with opening(adapter_dir):
         weights = load_file(file)
     try:
-        critic.load_state_dict(weights)
+        critic.load_state_dict(dict(critic.named_buffers()) | weights)  # 0.1 saved no buffers
     except RuntimeError as error:
         raise UsageError(
             f"{file} is another critic than this script builds. Use the script that trained it, or "
@@ -1496,6 +1528,8 @@ def build(args: Args, run: RunFolder) -> tuple[Agent, Optimizer, dict[str, Any]]
     )
     torch.manual_seed(args.seed)
     agent = Agent(args)
+    if not isinstance(agent.critic, Critic):  # a subclass has put plain layers there
+        agent.critic = Critic(agent.critic, agent.width).to(agent.device)
     if not agent.shares and not agent.seq2seq:
         print(
             "This architecture cannot keep the branches of a prefix tree apart, so sequences run "
@@ -1504,7 +1538,7 @@ def build(args: Args, run: RunFolder) -> tuple[Agent, Optimizer, dict[str, Any]]
     optimizer = make_optimizer(agent)
     if state:
         agent.model.load_state_dict(state.pop("adapter"), strict=False)
-        agent.critic.load_state_dict(state.pop("critic"))
+        agent.critic.load_state_dict(dict(agent.critic.named_buffers()) | state["critic"])
         reference = state.pop("reference")
         agent.reference = {name: weight.to(agent.device) for name, weight in reference.items()}
         optimizer.load_state_dict(state.pop("optimizer"))
@@ -1524,7 +1558,7 @@ def save(run: RunFolder, agent: Agent, optimizer: Optimizer, **state: Any) -> No
         torch.save(state, stage / "checkpoint.pt")
         agent.model.save_pretrained(stage / "adapter", save_embedding_layers=False)
         agent.prompter.tokenizer.save_pretrained(stage / "adapter")  # with the prompt layout
-        if output_bias.any():  # it is 0 until the critic has seen a reward
+        if agent.critic.returns_seen or output_bias.any():  # both are 0 before any reward
             save_file(copy_weights(state["critic"]), stage / "adapter/critic.safetensors")
 
     run.save(vars(agent.args), state, write, settings.saved_with_adapter(agent.args))
@@ -1552,10 +1586,12 @@ def add_gradients_of_all_processes(weights: list[nn.Parameter]) -> None:
     for weight in weights:
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
         parts.append(gradient.flatten())
+    parts.append(parts[0].new_tensor([weight.grad is not None for weight in weights]))
     total = torch.cat(parts)
     distributed.all_reduce(total)
-    for weight, gradient in zip(weights, total.split(list(map(len, parts))), strict=True):
-        weight.grad = gradient.view_as(weight)
+    *gradients, used = total.split(list(map(len, parts)))
+    for weight, gradient, is_used in zip(weights, gradients, used.tolist(), strict=True):
+        weight.grad = gradient.view_as(weight) if is_used else None  # Adam would move it at 0
 
 
 # --------------------------------------- Appendix: metrics ----------------------------------------

@@ -34,18 +34,60 @@ COIN = '{"game": "coin", "params": "numLocations=3,numDistractorItems=0,includeD
 SENTIMENT = (
     f"--env-id {shlex.quote(str(ROOT))}/examples/sentiment.py:reviews --model distilbert/distilgpt2 "
     "--quantization none --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 800 --learning-rate 5e-4 "
-    "--ent-coef 0 --kl-coef 0.03"
+    "--kl-coef 0.03"
 )
 QUICK = "--quantization none --micro-batch-tokens 400"  # smaller passes hold less padding
 LOCAL = f"--env-id BabyAI-GoToLocal-v0 {QUICK}"
 BARE = f"{LOCAL} --action-mode generate"  # which ignores the log's actions and probabilities, as if it had none
 EVALUATION = "--total-timesteps 0 --eval-episodes 200 --micro-batch-tokens 400"
-BUDGET = "--total-timesteps 2048"
 EXPERT = "--env-id BabyAI-GoToLocal-v0 --policy expert --episodes 100 --seed 0"
+TASKS = ROOT / "benchmarks/first_try_tasks.py"
+SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+OWN_TASKS = ("Switchboard", "Lift", "Cheese", "Errands", "Fishing", "Greenhouse", "Helpdesk")
+
+
+def first_try(task: str, turns: int, flags: str = "", script: str = "ppo_multiturn.py") -> Row:
+    return Row(f"--env-id {shlex.quote(str(TASKS))}:{task} --total-timesteps {turns} {flags}", script)
+
+
+def sentences(**kwargs: object) -> str:
+    return f"--env-kwargs {shlex.quote(json.dumps({'wording': 'sentences', **kwargs}))}"
+
+
+MIXED = "--env-id BabyAI-Mixed-v0"
+GENERALISATION: dict[str, dict[str, object]] = {
+    "objects": {"missions": "unseen-objects"},
+    "invented": {"invented_words": True},
+    "composition": {"missions": "unseen-composition"},
+    "synonyms": {"action_synonyms": True},
+}
+FIRST_TRY = {
+    "trailhead": first_try("Trailhead", 4096),
+    "pennies": first_try("Pennies", 4096),
+    "cellar": first_try("Cellar", 12288),
+    **{task.lower(): first_try(task, 6144) for task in OWN_TASKS},
+    "trailhead-smol": first_try("Trailhead", 4096, SMOL),
+    "cellar-smol": first_try("Cellar", 12288, SMOL),
+}
+ABLATED = "benchmarks/ablations.py"
 ROWS = {
     "default": Row(),
+    **FIRST_TRY,
+    **{f"{task.lower()}-long": first_try(task, 12288) for task in OWN_TASKS},
+    "trailhead-entropy": first_try("Trailhead", 4096, "--without barrier", ABLATED),
+    "trailhead-raw-states": first_try("Trailhead", 4096, "--without standard-states", ABLATED),
+    "trailhead-one-step": first_try("Trailhead", 4096, "--without critic-steps", ABLATED),
+    "pennies-raw-returns": first_try("Pennies", 4096, "--without return-units", ABLATED),
+    "cheese-short-sight": first_try("Cheese", 6144, "--gamma 0.9"),
+    "taxi": Row("--env-id Taxi-v4 --total-timesteps 16384"),
+    "frozen-lake": Row("--env-id FrozenLake-v1 --total-timesteps 16384"),
     "local": Row(f"{LOCAL} --total-timesteps 10000 --eval-episodes 200"),
-    "local-high-rate": Row(f"{LOCAL} --total-timesteps 10000 --learning-rate 1e-3 --eval-episodes 200"),
+    "local-sentences": Row(f"{LOCAL} {sentences()} --total-timesteps 20000 --eval-episodes 200"),
+    "mixed": Row(f"{MIXED} {sentences()} {QUICK} --total-timesteps 40000 --eval-episodes 200"),
+    **{
+        f"mixed-{name}": Row(f"{MIXED} {sentences(**kwargs)} {EVALUATION}", adapter_of="mixed")
+        for name, kwargs in GENERALISATION.items()
+    },
     "unseen-ball": Row(f"--env-id BabyAI-GoToRedBall-v0 {EVALUATION}", adapter_of="local"),
     "unseen-pickup": Row(f"--env-id BabyAI-PickupLoc-v0 {EVALUATION}", adapter_of="local"),
     "blackjack": Row(
@@ -53,11 +95,7 @@ ROWS = {
         "--learning-rate 1e-3",
         measure="exactly",
     ),
-    "batch-128": Row(BUDGET),
-    "batch-32": Row(f"{BUDGET} --num-envs 4 --num-minibatches 1"),
-    "batch-32-split": Row(f"{BUDGET} --num-envs 4"),
-    "batch-512": Row(f"{BUDGET} --num-envs 64 --num-minibatches 16"),
-    "grpo": Row(f"{BUDGET} --num-envs 4", "examples/grpo.py"),
+    "grpo": Row("--total-timesteps 2048 --num-envs 4", "examples/grpo.py"),
     "clone": Row(f"{LOCAL} --ppo-rounds 0", "ppo_offline.py", measure="afterwards", log_epsilon=0),
     "eto": Row(f"{LOCAL} --bc-epochs 0", "examples/eto.py", "clone", "afterwards", log_epsilon=0),
     "clone-online": Row(f"{LOCAL} --total-timesteps 2048", adapter_of="clone", measure="afterwards"),

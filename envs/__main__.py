@@ -12,11 +12,15 @@ import gymnasium as gym
 import tyro
 from tqdm import tqdm
 
-from envs import Pool, UsageError, command, contract, make, parse_kwargs
-from envs.logs.recording import Policy, play
-from envs.pool.checkup import check_up
-from envs.pool.loader import OWN, WORDED
-from envs.run.report import render_report
+try:
+    from envs import Pool, UsageError, command, contract, make, parse_kwargs
+    from envs.logs.recording import Policy, play
+    from envs.pool.checkup import check_up
+    from envs.pool.loader import OWN, WORDED
+    from envs.run.report import render_report
+except ImportError as error:
+    error.add_note("If a folder of yours named envs hides cleanturn's, run this as: python -P -m envs")
+    raise
 
 
 def record(

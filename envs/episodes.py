@@ -1,5 +1,6 @@
 """An episode, and the JSON line that logs it."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -89,3 +90,13 @@ def summarize(groups: list[list[Episode]]) -> dict[str, float]:
         totals["mean_return"] += sum(episode.reward for episode in group) / len(group)
         totals["mean_length"] += sum(len(episode.replies) for episode in group) / len(group)
     return {name: total / len(groups) for name, total in totals.items()}
+
+
+def same_replies(episodes: list[Episode]) -> float | None:
+    """The largest share of episodes that gave one sequence of replies, although they read different things."""
+    readings = defaultdict(list)
+    for episode in episodes:
+        replies = tuple(reply["content"] for reply in episode.replies)
+        readings[replies].append(tuple(message["content"] for message in episode.messages[:-1]))
+    shares = [len(own) / len(episodes) for own in readings.values() if len(set(own)) > 1]
+    return max(shares, default=0.0) if episodes else None

@@ -1,7 +1,7 @@
 """Words for a gymnasium environment that has none: a describing function and a name for each action.
 
 python -m envs check --env-id examples/cartpole.py:cartpole
-ppo-multiturn --env-id examples/cartpole.py:cartpole --reward-scale 0.1
+ppo-multiturn --env-id examples/cartpole.py:cartpole
 """
 
 from collections.abc import Sequence

@@ -53,7 +53,7 @@ def collect(agent: ppo.Agent, pool: Pool, _: int) -> list[list[ppo.Turn]]:
     return [played[id(episode)] for episode in episodes]
 
 
-def assign_advantages(trajectories: list[list[ppo.Turn]], args: Args) -> None:
+def assign_advantages(trajectories: list[list[ppo.Turn]], args: Args, _: float = 0.0) -> None:
     """Every turn gets its episode's return, in standard deviations from its group's mean."""
     returns = np.array([sum(turn.reward for turn in own) for own in trajectories])
     returns = returns.reshape(-1, args.group_size)  # (groups, episodes)

@@ -2,7 +2,7 @@
 
 python examples/nlpo.py --env-id examples/sentiment.py:reviews --model distilbert/distilgpt2 \
     --quantization none --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 800 \
-    --learning-rate 5e-4 --ent-coef 0 --kl-coef 0.03
+    --learning-rate 5e-4 --kl-coef 0.03
 
 It takes the flags of ppo_multiturn.py and replaces its agent, for causal models that generate. The
 mask is not saved: the adapter is the unmasked policy, and a resumed run starts with a fresh copy.

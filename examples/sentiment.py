@@ -2,7 +2,7 @@
 
 ppo-multiturn --env-id examples/sentiment.py:reviews --model distilbert/distilgpt2 --quantization none \\
     --max-new-tokens 16 --num-envs 32 --num-steps 1 --total-timesteps 800 \\
-    --learning-rate 5e-4 --ent-coef 0 --kl-coef 0.03
+    --learning-rate 5e-4 --kl-coef 0.03
 """
 
 from functools import cache

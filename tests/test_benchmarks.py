@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import ppo_multiturn as ppo
+from envs.__main__ import record
 from envs.run import settings
-from tiny import make_args
+from tiny import make_args, read_lines
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 RESULTS = (BENCHMARKS.parent / "docs/results.md").read_text("utf-8")
@@ -76,6 +77,23 @@ def test_a_row_runs_after_the_one_it_builds_on_and_only_once(learning, model_dir
     monkeypatch.setattr(learning, "python", None)
     learning.main(("online",), (7,), tmp_path)
     assert capsys.readouterr().out.count(f"| `online` | 7 | 32 | {trained['final_eval']['success_rate']:.2f} (") == 2
+
+
+def test_first_try_sets_a_run_between_random_and_best_play(learning, model_dir, tmp_path, monkeypatch, capsys):
+    flags = f"--model {model_dir()} --quantization none --num-envs 2 --num-steps 4 --eval-episodes 30 --without barrier"
+    monkeypatch.setitem(learning.ROWS, "cheese", learning.first_try("Cheese", 48, flags, learning.ABLATED))
+    import_module("first_try").main(("cheese",), (1,), tmp_path)
+    chance, trained, best, way = capsys.readouterr().out.splitlines()[-1].split(" | ")[4:8]
+    assert float(chance) == pytest.approx((4 + 20) / 2, abs=1) and best == "20"
+    assert float(way[:-1]) == pytest.approx(100 * (float(trained) - float(chance)) / (20 - float(chance)), abs=3)
+
+
+@pytest.mark.parametrize(
+    "task", ["Trailhead", "Pennies", "Cellar", "Errands", "Switchboard", "Lift", "Greenhouse", "Cheese", "Helpdesk"]
+)
+def test_each_first_try_task_without_luck_can_always_be_won(task, tmp_path):
+    record(f"{BENCHMARKS}/first_try_tasks.py:{task}", tmp_path / "log.jsonl", policy="expert", episodes=20)
+    assert all(episode["success"] for episode in read_lines(tmp_path / "log.jsonl"))
 
 
 def test_runs_are_boiled_down_to_bins_and_a_table(learning, tmp_path, capsys):

@@ -112,7 +112,7 @@ def trainable(agent):
 
 
 def gradient(agent):
-    flat = torch.cat([weight.grad.flatten() for weight in trainable(agent)])
+    flat = torch.cat([weight.grad.flatten() for weight in trainable(agent) if weight.grad is not None])
     agent.zero_grad()
     return flat
 

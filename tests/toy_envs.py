@@ -176,6 +176,29 @@ class Habit(gym.Env):
         return "over", float(action != "red"), True, False, {}
 
 
+class Quiz(gym.Env):
+    """The answer is shown, but a model's summed scores only ever choose the short one."""
+
+    def reset(self, *, seed=None, options=None):
+        actions = ["red", "a far longer action"]
+        self.answer = random.Random(seed).choice(actions)
+        return self.answer, {"actions": actions}
+
+    def step(self, action):
+        return "over", float(action == self.answer), True, False, {}
+
+
+class Paid(DelayedReward):
+    """Every reward is multiplied by `scale`, after a `cost` is taken from it."""
+
+    def __init__(self, scale=1, cost=0):
+        self.scale, self.cost = scale, cost
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, self.scale * (reward - self.cost), *rest
+
+
 class Extreme(gym.Env):
     """Shows `observation` * `times`, lists `actions` (a list, or how many), and ends after `turns`, if ever."""
 

@@ -48,9 +48,22 @@ def keep_old_names(script: dict[str, Any]) -> None:
             script[new] = _forward(script, old)
 
 
+def say_what_changed(checkpoint: dict[str, Any]) -> None:
+    """For an online run that is resumed."""
+    if "returns_seen" not in checkpoint["critic"]:
+        print(
+            "This run was saved by version 0.1. Its policy and flags stay. From here on, the critic is fitted apart "
+            "from the policy, the size of rewards does not matter, and when scoring --ent-coef pays for the mean "
+            "log-probability of the listed actions, not for their entropy."
+        )
+
+
 def _forward(script: dict[str, Any], name: str) -> Any:
-    @wraps(script[name])
+    original = script[name]
+
+    @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return script[name](*args, **kwargs)
+        replaced = script[name] is not original
+        return script[name](*(args[:2] if replaced else args), **kwargs)  # in 0.1, both took two arguments
 
     return call

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from envs import contract
 from envs.contract import FIRST_EVAL_SEED, FIRST_VALIDATION_SEED
-from envs.episodes import Episode, Message, summarize
+from envs.episodes import Episode, Message, same_replies, summarize
 from envs.errors import UsageError, warn
 from envs.pool import ranks
 from envs.pool.host import Host
@@ -85,6 +85,7 @@ class Pool:
             "charts/episodes": len(finished),
             "charts/min_return": min((episode.reward for episode in finished), default=None),
             "charts/max_return": max((episode.reward for episode in finished), default=None),
+            "charts/same_replies": same_replies(finished),
             "charts/reward_rate": sum(reply["reward"] != 0 for reply in replies) / len(replies),
             "charts/invalid_rate": sum("invalid" in reply for reply in replies) / len(replies),
             "charts/env_failures": sum(ranks.join([self.failures])),

@@ -32,13 +32,14 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
     if "total_timesteps" not in settings:  # offline: nothing is played, and large steps are by design
         return
 
+    explore = "Raise --ent-coef" if settings.get("ent_coef", 0) < 0.3 else "Raise --total-timesteps"
     last_reward = next((row["global_step"] for row in reversed(rows) if row["charts/reward_rate"]), 0)
     turns = rows[-1]["global_step"] - last_reward
     if recent("charts/reward_rate", 3) == 0 and turns >= min(1500, settings["total_timesteps"] / 2):
         yield (
             "no reward",
             f"No reward has been seen in the last {turns:,} turns, so there is nothing to learn from. {random_play()} "
-            "Raise --ent-coef or --total-timesteps, or clone an expert with ppo-offline and give --init-adapter.",
+            f"{explore}, or clone an expert with ppo-offline and give --init-adapter.",
         )
     ended = [row for row in rows if row["charts/episodes"]]
     returns = {row[name] for row in ended for name in ("charts/min_return", "charts/max_return")}
@@ -46,7 +47,7 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
         yield (
             "equal returns",
             f"Every episode so far has returned {returns.pop():g}, so PPO has nothing to compare. Check with "
-            "python -m envs check that the reward depends on the replies, or raise --ent-coef.",
+            "python -m envs check that the reward depends on the replies.",
         )
     if (episodes := recent("charts/episodes", 10)) < 1:
         yield (
@@ -54,7 +55,14 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
             f"Only {10 * episodes:.0f} episodes ended in the last 10 iterations, too few for the trend in success to "
             "mean anything. Raise --num-steps or --num-envs.",
         )
-    flat = recent("charts/episodic_return", 5) <= recent("charts/episodic_return", 5, skip=5) + 0.01
+    span = max(returns, default=0) - min(returns, default=0)
+    if (same := recent("charts/same_replies", 3)) > 0.8 and span and recent("charts/success_rate", 3) < 0.9:
+        yield (
+            "constant",
+            f"{same:.0%} of episodes get the same replies, whatever the observation. The policy has found the best "
+            f"guess and not the task, even if its success has risen. {explore}, and start again.",
+        )
+    flat = recent("charts/episodic_return", 5) <= recent("charts/episodic_return", 5, skip=5) + 0.01 * span
     if flat and (entropy := recent("losses/entropy", 10)) < 0.05 and recent("charts/success_rate", 5) < 0.9:
         yield (
             "collapsed",
@@ -72,12 +80,12 @@ def diagnose(rows: list[Row], settings: dict[str, Any], random_play: Callable[[]
     slow, fast = (recent("losses/explained_variance", count, average=median) for count in (30, 10))
     useless = slow < 0.005 or fast < -0.5
     gain = recent("charts/episodic_return", 5) - recent("charts/episodic_return", 5, skip=25)
-    stuck = not turns and len(returns) > 1 and not gain > 0.15 * (max(returns) - min(returns))
-    if useless and stuck and settings["vf_coef"]:  # one-turn tasks learn without a critic
+    stuck = not turns and len(returns) > 1 and not gain > 0.15 * span
+    if useless and stuck and settings["vf_coef"] and recent("charts/success_rate", 5) < 0.9:
         yield (
             "critic",
-            "The critic explains none of the returns, so advantages are mostly noise. Bring returns to about 1 with "
-            "--reward-scale, change --critic-learning-rate, or lean on it less with --gae-lambda 1.",
+            "The return is flat and the critic explains none of it: so far, nothing that the policy reads tells a good "
+            "turn from a bad one. If the observations hold what it needs, raise --total-timesteps.",
         )
     if (invalid := recent("charts/invalid_rate", 5)) > 0.5:
         yield (

@@ -24,20 +24,6 @@ SMALL = "--env-id GuessNumber-v0 --quantization none --lora-rank 4 --eval-episod
 ONLINE, OFFLINE = "--total-timesteps 16 --num-steps 2", "--data log.jsonl --ppo-rounds 1 --bc-epochs 1"
 
 
-@pytest.fixture
-def released(monkeypatch):
-    """released("ppo_offline") is that script as it was."""
-
-    def load(name):
-        spec = importlib.util.spec_from_file_location(f"released_{name}", RELEASED / f"{name}.py")
-        module = importlib.util.module_from_spec(spec)
-        monkeypatch.setitem(sys.modules, spec.name, module)
-        spec.loader.exec_module(module)
-        return module
-
-    return load
-
-
 @pytest.mark.parametrize(
     ("files", "flags", "metric"),
     [
@@ -87,21 +73,42 @@ def test_a_script_still_has_all_that_it_defined(script, released):
 
 def test_a_function_is_replaced_under_its_old_name(model_dir, tmp_path, monkeypatch):
     calls, descend = [], online.descend
-    monkeypatch.setitem(vars(online), "judge", lambda *_: calls.append("judge"))
+    monkeypatch.setitem(vars(online), "judge", lambda trajectories, args: calls.append("judge"))
     monkeypatch.setitem(vars(online), "descend", lambda *inputs: calls.append("descend") or descend(*inputs))
     online.main(make_args(model_dir(), total_timesteps=12, eval_episodes=0, run_dir=str(tmp_path)))
-    assert calls == ["judge", "descend", "descend"]
+    assert calls[:3] == ["judge", "descend", "descend"]
+
+
+def test_an_agent_may_bring_layers_of_its_own_as_the_critic(model_dir, tmp_path, monkeypatch):
+    class Agent(online.Agent):
+        def __init__(self, args):
+            super().__init__(args)
+            self.critic = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+
+    monkeypatch.setattr(online, "Agent", Agent)
+    online.main(make_args(model_dir(), env_id=f"{TOY}:Scripted", eval_episodes=0, run_dir=str(tmp_path)))
+    critic = torch.load(tmp_path / "checkpoint.pt", weights_only=True)["critic"]
+    assert critic["2.weight"].shape == (1, 8) and critic["returns_seen"] == 24
 
 
 @pytest.mark.parametrize(("architecture", "mode"), [("t5", "score"), ("llama", "generate")])
-def test_online_training_is_that_of_the_release(model_dir, tmp_path, released, architecture, mode):
-    settings = {"env_id": f"{TOY}:Scripted", "action_mode": mode, "kl_coef": 0.1, "total_timesteps": 36}
-    for script, folder in (online, "new"), (released("ppo_multiturn"), "old"):
-        args = make_args(model_dir(architecture), run_dir=str(tmp_path / folder), **settings)
-        script.main(script.Args(**vars(args)))
-    assert_same_run(tmp_path / "new", tmp_path / "old")
-    new, old = (flatten(e["messages"] for e in read_lines(tmp_path / run / "episodes.jsonl")) for run in ("new", "old"))
-    assert [message["content"] for message in new] == [message["content"] for message in old]
+def test_a_released_run_is_the_same_policy_and_critic_and_resumes(
+    model_dir, tmp_path, released, capsys, architecture, mode
+):
+    old, settings = released("ppo_multiturn"), {"action_mode": mode, "ent_coef": 0.1, "learning_rate": 0.01}
+    args = make_args(model_dir(architecture), env_id=f"{TOY}:Scripted", run_dir=str(tmp_path), **settings)
+    old.main(old.Args(**vars(args)))
+    rollouts = []
+    for script in old, online:
+        with closing(envs.Pool(args.env_id, {}, 4, 1)) as pool:
+            agent = script.Agent(script.resolve(script.Args(**vars(args) | {"resume": str(tmp_path)}), pool))
+            agent.rng.manual_seed(0)
+            turns = flatten(script.collect(agent, pool, 3))
+        rollouts.append([(turn.candidates[turn.taken], turn.logprobs, turn.value) for turn in turns])
+    torch.testing.assert_close(*rollouts, atol=1e-5, rtol=0)
+    for turns, said in (36, 1), (48, 0):
+        assert online.main(online.Args(resume=str(tmp_path), total_timesteps=turns))["global_step"] == turns
+        assert capsys.readouterr().out.count("saved by version 0.1") == said
 
 
 @pytest.mark.parametrize("mode", ["score", "generate"])
@@ -123,4 +130,6 @@ def assert_same_run(new, old, corrected=()):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     ours, theirs = (torch.load(run / "checkpoint.pt", weights_only=True) for run in (new, old))
     for part in "adapter", "critic":
-        torch.testing.assert_close(ours[part], theirs[part], atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(
+            {name: ours[part][name] for name in theirs[part]}, theirs[part], atol=1e-5, rtol=1e-3
+        )

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ppo_multiturn as ppo
+from envs.episodes import Episode, Step, same_replies
 from envs.run.diagnoses import diagnose, interval, verdict
 from tiny import TOY, make_args, read_lines
 
@@ -24,16 +25,17 @@ def scripted(**kwargs):
 
 
 BAD_SETTINGS = {  # diagnosis: (settings, iterations, a flag that it must name)
-    "no reward": ({"env_id": f"{TOY}:Lottery"}, 4, "Random play needs about [2-6]\\d\\d turns.*--ent-coef"),
-    "equal returns": (scripted(rewards=[1]), 3, "returned 1.*--ent-coef"),
+    "no reward": ({"env_id": f"{TOY}:Lottery"}, 4, "Random play needs about [2-6]\\d\\d turns.*--total-timesteps"),
+    "equal returns": (scripted(rewards=[1]), 3, "returned 1.*envs check"),
     "few episodes": (scripted(rewards=[1] * 50) | {"history_turns": 0}, 10, "--num-steps"),
     "collapsed": ({"env_id": f"{TOY}:Habit", "ent_coef": 0}, 10, "--ent-coef"),
-    "large steps": ({"learning_rate": 1.0, "update_epochs": 2}, 3, "--learning-rate"),
-    "critic": (
-        {"env_kwargs": '{"high": 3, "tries": 1}', "reward_scale": 1e6, "learning_rate": 0},
-        30,
-        "--reward-scale",
+    "large steps": (
+        {"learning_rate": 0.1, "update_epochs": 4, "clip_coef": 0.02},
+        3,
+        "--learning-rate",
     ),
+    "constant": ({"env_id": f"{TOY}:Quiz", "ent_coef": 0}, 3, "same replies.*--ent-coef"),
+    "critic": ({"env_kwargs": '{"high": 3, "tries": 1}', "learning_rate": 0}, 30, "--total-timesteps"),
     "invalid": ({"action_mode": "generate", "max_new_tokens": 1}, 5, "--action-mode score"),
     "cut": ({"action_mode": "generate", "max_new_tokens": 2}, 5, "--max-new-tokens"),
     "overflow": (scripted(padding=30) | {"max_context_tokens": 130}, 3, "--max-context-tokens"),
@@ -82,6 +84,17 @@ def test_the_metrics_of_healthy_runs_raise_nothing(file):
     assert [found for end in range(len(rows)) for found in diagnose(rows[: end + 1], run["settings"], str)] == []
 
 
+@pytest.mark.parametrize(
+    ("played", "share"), [("ax bx cx by", 0.75), ("ax ax by by", 0), ("ax bx ay by", 0.5), ("ax", 0), ("", None)]
+)
+def test_same_replies_counts_only_those_given_to_different_observations(played, share):
+    episodes = []
+    for observation, reply in played.split():
+        episodes.append(Episode(0, [{"role": "user", "content": observation}], []))
+        episodes[-1].add({"content": reply}, Step(f"end {len(episodes)}", 0, True, False, []))
+    assert same_replies(episodes) == share
+
+
 def test_rewards_that_dry_up_are_noticed():
     run = json.loads(gzip.decompress(HEALTHY[0].read_bytes()))
     rows = run["metrics"][:5] + [row | {"charts/reward_rate": 0} for row in run["metrics"][5:]]
@@ -92,7 +105,9 @@ def test_rewards_that_dry_up_are_noticed():
 def test_one_wild_explained_variance_does_not_blame_the_critic(bad_rows, warned):
     run = json.loads(gzip.decompress(HEALTHY[0].read_bytes()))
     rows = run["metrics"][:12]
-    rows[-bad_rows:] = [row | {"losses/explained_variance": -9.4} for row in rows[-bad_rows:]]
+    rows[-bad_rows:] = [
+        row | {"losses/explained_variance": -9.4, "charts/success_rate": 0.3} for row in rows[-bad_rows:]
+    ]
     assert ("critic" in dict(diagnose(rows, run["settings"] | {"vf_coef": 0.5}, str))) == warned
 
 

@@ -10,11 +10,8 @@ from envs.pool import ranks
 from envs.run import settings
 
 script = import_module(sys.argv.pop(1))
-args, seen, optimizer_step = (
-    settings.parse(script.Args, sys.argv[1:]),
-    {"steps": [], "reduces": 0},
-    script.optimizer_step,
-)
+args, optimizer_step = settings.parse(script.Args, sys.argv[1:]), script.optimizer_step
+seen = {"steps": [], "fits": [], "reduces": 0}
 backward, all_reduce = script.backward, torch.distributed.all_reduce
 
 
@@ -27,8 +24,12 @@ def noted_backward(agent, minibatch, *inputs):
 
 def noted_optimizer_step(agent, optimizer):
     norm = optimizer_step(agent, optimizer)
-    seen["steps"][-1]["gradient"] = torch.cat([w.grad.flatten() for w in agent.parameters() if w.requires_grad])
-    seen["weights"] = torch.cat([weight.detach().flatten() for weight in agent.parameters() if weight.requires_grad])
+    gradient = torch.cat([weight.grad.flatten() for weight in agent.parameters() if weight.grad is not None])
+    if all(weight.grad is None for weight in agent.adapter.values()):
+        seen["fits"].append(gradient)
+    else:
+        seen["steps"][-1]["gradient"] = gradient
+    seen["weights"] = torch.cat([tensor.flatten() for tensor in agent.state_dict().values()])
     return norm
 
 

@@ -52,7 +52,7 @@ def test_a_linear_critic_is_saved_and_resumed_and_no_other_is_taken_for_it(scrip
     with monkeypatch.context() as patch:
         patch.setattr(script, "make_critic", lambda width: torch.nn.Linear(width, 1, bias=False))
         summary = script.main(small(script))
-        assert list(load_file(run / "adapter/critic.safetensors")) == ["weight"]
+        assert [name for name in load_file(run / "adapter/critic.safetensors") if "." in name] == ["0.weight"]
         assert script.main(script.Args(resume=str(run))) == summary
     with pytest.raises(UsageError, match=r"another critic.*without that file"):
         script.main(small(script, init_adapter=str(run / "adapter"), run_dir=str(tmp_path / "next")))
@@ -114,9 +114,15 @@ def test_the_scripts_mark_the_flags_that_are_always_saved(script):
 
 
 @both_scripts
-@pytest.mark.parametrize("named", [{}, {"history_turns": None, "gamma": 0.9}, {"max_new_tokens": 2}])
+@pytest.mark.parametrize("named", [{}, {"history_turns": None, "max_context_tokens": 2048}, {"max_new_tokens": 2}])
 def test_python_and_the_command_line_settle_settings_alike(script, named, small, tmp_path):
-    policy = {"action_mode": "generate", "history_turns": 1, "gamma": 0.5, "max_new_tokens": 3}
+    policy = {
+        "action_mode": "generate",
+        "history_turns": 1,
+        "gamma": 0.5,
+        "max_new_tokens": 3,
+        "max_context_tokens": 999,
+    }
     online.main(small(online, env_id="GuessNumber-v0", total_timesteps=0, **policy))
     given = {"init_adapter": str(tmp_path / "run/adapter"), "eval_episodes": 0, **named}
     given |= {"total_timesteps": 0} if script is online else {"data": (str(tmp_path / "log.jsonl"),), "ppo_rounds": 0}
@@ -126,7 +132,7 @@ def test_python_and_the_command_line_settle_settings_alike(script, named, small,
     python, shell = (saved_flags(tmp_path / run) | {"run_dir": None} for run in ("python", "shell"))
     assert python == shell
     assert (python["quantization"], python["action_mode"]) == ("none", "generate")
-    assert (python["gamma"], python["max_new_tokens"]) == (named.get("gamma", 0.5), named.get("max_new_tokens", 3))
+    assert all(python[name] == (policy | named)[name] for name in ("gamma", "max_new_tokens", "max_context_tokens"))
 
 
 def test_a_copy_of_the_defaults_takes_the_adapters_settings(small, tmp_path):
@@ -195,6 +201,22 @@ def test_the_diff_on_the_variants_page_applies_and_trains(small, tmp_path, monke
         mine.main(small(mine, kl_loss_coef=weight, learning_rate=3e-3, total_timesteps=48, run_dir=str(run)))
         drift[weight] = read_lines(run / "metrics.jsonl")[-1]["losses/kl_loss"]
     assert 0 < 3 * drift[30.0] < drift[0.0] and "losses/kl_loss" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "program",
+    re.findall(r"```python\n(.*?)```", (ROOT / "docs/variants.md").read_text("utf-8"), re.DOTALL),
+    ids=["linear", "separate"],
+)
+def test_the_critics_on_the_variants_page_learn(program, small, tmp_path, monkeypatch):
+    for name in "Agent", "make_critic":
+        monkeypatch.setattr(online, name, getattr(online, name))  # to be put back
+    monkeypatch.setattr(
+        online, "cli", lambda: online.main(small(online, total_timesteps=48, critic_learning_rate=0.01))
+    )
+    exec(program, {})
+    losses = [row["losses/value_loss"] for row in read_lines(tmp_path / "run/metrics.jsonl")]
+    assert losses[-1] < losses[0] and "0.weight" in load_file(tmp_path / "run/adapter/critic.safetensors")
 
 
 GAME = """

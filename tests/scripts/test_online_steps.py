@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ppo_multiturn as ppo
 from envs import Pool
-from tiny import TOY, make_agent, make_args, read_lines, trainable
+from tiny import TOY, gradient, make_agent, make_args, read_lines, trainable
 
 SCRIPTED = f"{TOY}:Scripted"
 
@@ -19,14 +21,21 @@ def ended(rewards):
 
 
 @pytest.mark.parametrize(
-    ("rewards", "advantages"),
-    [([1, 5], [-1, 1]), ([3, 3.02], [-0.1, 0.1]), ([2, 2], [0, 0]), ([0.05], [0.5])],
-    ids=["unit size", "the floor", "all equal", "one turn"],
+    ("rewards", "return_std", "advantages"),
+    [
+        ([1, 5], 1, [-1, 1]),
+        ([3, 3.06], 1, [-0.1, 0.1]),
+        ([3, 3.06], 0, [-1, 1]),
+        ([0, 0], 0, [0, 0]),
+        ([0.3, 0.1 + 0.2], 0, [0, 0]),
+        ([0.15], 1, [0.5]),
+    ],
+    ids=["unit size", "the floor", "before any return", "no reward", "rounding", "one turn"],
 )
-def test_advantages_are_centred_and_scaled_but_noise_is_not_blown_up(rewards, advantages):
+def test_advantages_are_centred_and_scaled_but_noise_is_not_blown_up(rewards, return_std, advantages):
     trajectories = ended(rewards)
-    ppo.assign_advantages(trajectories, ppo.Args())
-    assert [turn.advantage for (turn,) in trajectories] == pytest.approx(advantages)
+    ppo.assign_advantages(trajectories, ppo.Args(), return_std)
+    assert [turn.advantage for (turn,) in trajectories] == pytest.approx(advantages, abs=1e-9)
     assert [turn.reply for (turn,) in trajectories] == [{"value": 0, "advantage": reward} for reward in rewards]
 
 
@@ -38,14 +47,24 @@ def test_gamma_and_lambda_each_do_their_own_job():
 
 def test_the_loss_and_its_terms():
     ratios, advantages = torch.tensor([2.0, 2.0, 0.5, 0.5, 1.1]), torch.tensor([1.0, -1.0, 1.0, -1.0, 2.0])
-    entropy, values, returns = torch.tensor([[1.0, 9.0], [1.0, 0.0], [3.0, 1.0]])
-    loss, terms = ppo.ppo_loss(ratios.log() - 3, -3 * torch.ones(5), advantages, entropy, values, returns, 0.2, 0.1, 2)
+    loss, terms = ppo.ppo_loss(ratios.log() - 3, -3 * torch.ones(5), advantages, torch.tensor([1.0, 2.0]), 0.2, 0.1)
     assert terms["policy_loss"].tolist() == pytest.approx([-1.2, 2, -0.5, 0.8, -2.2])
-    assert terms["value_loss"].tolist() == [2, 0.5] and terms["entropy"].tolist() == [1, 9]
     assert terms["clipfrac"].tolist() == [True, True, True, True, False]
     assert terms["approx_kl"].tolist() == pytest.approx([r - 1 - math.log(r) for r in ratios.tolist()], abs=1e-6)
     assert terms["log_ratio"].tolist() == pytest.approx([math.log(2)] * 4 + [math.log(1.1)], abs=1e-6)
-    assert loss.item() == pytest.approx(-1.1 - 0.1 * (1 + 2.3) + 2 * 2.5)
+    assert loss.item() == pytest.approx(-1.1 - 0.1 * 3)
+
+
+@given(st.lists(st.floats(-80, 0), min_size=2, max_size=6))
+def test_the_bonus_pulls_towards_every_listed_action_however_sure_the_policy_is(scores):
+    scores = torch.tensor(scores, requires_grad=True)
+    ppo.exploration_bonus(scores.log_softmax(0), torch.zeros(1), scoring=True).backward()
+    torch.testing.assert_close(scores.grad, 1 / len(scores) - scores.detach().softmax(0))
+
+
+def test_free_text_is_paid_for_a_limited_entropy():
+    bonuses = [ppo.exploration_bonus(-torch.ones(2), torch.tensor([0.5, last]), scoring=False) for last in (1.0, 9.0)]
+    assert bonuses == pytest.approx([1.5, 2.3])
 
 
 def test_explained_variance():
@@ -62,7 +81,7 @@ def agent(model_dir):
 
 @pytest.mark.parametrize(
     ("step", "anneal", "rate", "bonus"),
-    [(0, True, 0.01, 0.4), (25, True, 0.01, 0.3), (75, True, 0.005, 0.1), (75, False, 0.01, 0.4)],
+    [(0, True, 0.01, 0.4), (25, True, 0.01, 0.225), (75, True, 0.005, 0.025), (75, False, 0.01, 0.4)],
 )
 def test_annealing(agent, step, anneal, rate, bonus):
     agent.args.anneal, optimizer = anneal, ppo.make_optimizer(agent)
@@ -93,7 +112,7 @@ def test_each_step_follows_the_gradient_of_its_own_minibatch(model_dir):
     metrics = ppo.update(agent, torch.optim.SGD(trainable(agent), lr=0), trajectories, 0.3)
     agent.zero_grad()
     ppo.backward(agent, ppo.flatten(trajectories), 0.3)
-    norm = torch.cat([weight.grad.flatten() for weight in trainable(agent)]).norm().item()
+    norm = gradient(agent).norm().item()
     assert metrics["losses/grad_norm"] == pytest.approx(norm, rel=1e-3)
 
 
@@ -113,10 +132,10 @@ def test_an_iteration_hands_its_settings_on_and_adapts_the_kl_penalty(model_dir,
     monkeypatch.setattr(ppo, "update", lambda *inputs: seen.append(inputs[-1]) or update(*inputs))
     progress = ppo.Progress(0.5, None, iteration=1, global_step=12)
     metrics, _ = ppo.iterate(agent, ppo.make_optimizer(agent), pool, progress)
-    assert seen == [(3.0, 0.5), 0.2] and (progress.iteration, progress.global_step) == (2, 24)
+    assert seen == [(3.0, 0.5), 0.1] and (progress.iteration, progress.global_step) == (2, 24)
     assert progress.kl_coef == pytest.approx(0.5 * factor)
     names = "losses/reference_kl", "charts/kl_coef", "charts/ent_coef", "charts/learning_rate"
-    assert [metrics[name] for name in names] == [2.2, 0.5, 0.2, agent.args.learning_rate]
+    assert [metrics[name] for name in names] == [2.2, 0.5, 0.1, agent.args.learning_rate]
 
 
 def test_when_a_run_saves_and_what_it_logs(model_dir, tmp_path, monkeypatch):
@@ -137,7 +156,9 @@ def test_when_a_run_saves_and_what_it_logs(model_dir, tmp_path, monkeypatch):
     ("architecture", "given", "chosen"),
     [
         ("llama", {}, {"learning_rate": 1e-4, "history_turns": -1, "max_new_tokens": 64, "critic_warmup": 0}),
-        ("t5", {}, {"learning_rate": 5e-4, "action_mode": "score"}),
+        ("t5", {}, {"learning_rate": 5e-4, "action_mode": "score", "ent_coef": 0.3}),
+        ("t5", {"action_mode": "generate"}, {"ent_coef": 0}),
+        ("t5", {"ent_coef": 0}, {}),
         ("t5", {"learning_rate": 0.0, "history_turns": 0, "critic_warmup": 1, "action_mode": "generate"}, {}),
     ],
 )

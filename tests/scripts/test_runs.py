@@ -229,7 +229,7 @@ def test_real_models(tmp_path, flags):
         ("--init-adapter nowhere", "holds no adapter"),
         ("--resume nowhere", "does not exist"),
         ("--run-dir RUN", "already exists.*--resume"),
-        ("--resume RUN --gamma 0.5", "This run has --gamma 0.9"),
+        ("--resume RUN --gamma 0.5", "This run has --gamma 0.99"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_loads(flags, message, finished_run, monkeypatch):

@@ -38,14 +38,15 @@ def test_online_gradients_are_those_of_the_joined_batch(model_dir, tmp_path):
     first, second = ranked("ppo_multiturn", [*flags.split(), "--learning-rate", "1e-2"], tmp_path)
     agent, pairs = make_agent(model_dir())[0], list(zip(first["steps"], second["steps"], strict=True))
     taken = [(mine, other) for mine, other in pairs if "gradient" in mine]
-    assert first["reduces"] == second["reduces"] == len(taken) < len(pairs)  # some updates stopped early, in both
+    assert first["reduces"] == second["reduces"] == len(taken) + len(first["fits"])
+    assert len(taken) < len(pairs) and first["fits"]  # some updates stopped early, in both
     assert any(mine["packs"] != other["packs"] for mine, other in taken)
     for mine, other in taken:
         agent.load_state_dict(mine["before"], strict=False)
         turns = [
             online.Turn(**{k: v for k, v in t.items() if k != "following"}) for t in mine["turns"] + other["turns"]
         ]
-        online.backward(agent, turns, 0.1)
+        online.backward(agent, turns, 0.3)
         expected = gradient(agent)
         assert (mine["gradient"] - expected).norm() < 1e-4 * expected.norm()
 

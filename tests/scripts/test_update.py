@@ -46,10 +46,11 @@ def test_gradient_is_textbook_ppo_at_any_micro_batch_size(
     actual = gradient(agent)
 
     for turn in turns:
-        logprobs, entropy, value = plain_policy(agent, turn)
+        logprobs, entropy, _ = plain_policy(agent, turn)
         ratio = (logprobs[turn.taken] - turn.logprobs).exp()
         objective = torch.min(ratio * turn.advantage, ratio.clamp(0.8, 1.2) * turn.advantage).sum()
-        loss = -objective - 0.3 * entropy.sum().clamp(max=limit) + agent.args.vf_coef * (value - turn.target) ** 2 / 2
+        bonus = logprobs.sum() / len(turn.candidates) if mode == "score" else entropy.sum().clamp(max=limit)
+        loss = -objective - 0.3 * bonus
         (loss / len(turns)).backward()
     expected = gradient(agent)
     assert (actual - expected).norm() < 1e-4 * expected.norm()
@@ -57,7 +58,7 @@ def test_gradient_is_textbook_ppo_at_any_micro_batch_size(
 
 
 def test_gradient_clipping_clips(model_dir):
-    agent, pool = make_agent(model_dir(), num_minibatches=1, max_grad_norm=0.01)
+    agent, pool = make_agent(model_dir(), num_minibatches=1, max_grad_norm=0.01, vf_coef=0)
     before = weights(agent)
     metrics = ppo.update(agent, sgd(agent), rollout(agent, pool), 0.01)
     assert metrics["losses/grad_norm"] > 0.1
@@ -76,7 +77,8 @@ def test_one_turn_minibatches_and_constant_rewards_stay_finite(model_dir, num_en
 
 def test_a_non_finite_gradient_is_never_applied(model_dir):
     agent, pool = make_agent(model_dir())
-    next(iter(agent.adapter.values())).register_hook(lambda grad: grad * math.inf)
+    for part in agent.adapter.values(), agent.critic.parameters():
+        next(iter(part)).register_hook(lambda grad: grad * math.inf)
     optimizer, before = torch.optim.Adam(trainable(agent)), weights(agent)
     metrics = ppo.update(agent, optimizer, rollout(agent, pool), 0.01)
     assert torch.equal(weights(agent), before) and not optimizer.state

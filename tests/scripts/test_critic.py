@@ -32,7 +32,7 @@ def test_states_are_standardised_but_a_still_feature_is_not_blown_up():
 def test_it_tells_apart_states_that_barely_differ_and_leaves_the_policy_alone(model_dir, monkeypatch):
     agent, _ = make_agent(model_dir(), trained=False)
     turns = [ppo.Turn((9, 8, 5 + number % 2), target=1000 + 3 * (number % 2)) for number in range(8)]
-    states = 1 + 0.01 * torch.randn(2, 64).repeat(4, 1)
+    states = torch.randn(64) + 0.01 * torch.randn(2, 64).repeat(4, 1)
     monkeypatch.setattr(ppo, "context_states", lambda *_: states)
     optimizer, before = ppo.make_optimizer(agent), ppo.copy_weights(agent.adapter)
     losses = [ppo.fit_critic(agent, optimizer, turns) for _ in range(4)]

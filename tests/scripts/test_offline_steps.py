@@ -263,7 +263,7 @@ def test_when_the_rounds_stop_and_which_is_kept(small, monkeypatch, gains, suppo
 
 
 @pytest.mark.parametrize("rewarded", [True, False])
-def test_a_run_evaluates_logs_and_saves_each_stage(model_dir, tmp_path, monkeypatch, rewarded):
+def test_a_run_evaluates_logs_and_saves_each_stage(model_dir, tmp_path, monkeypatch, capsys, rewarded):
     episodes = [listed(number % 2, 0.5) for number in range(6)]
     (tmp_path / "log.json").write_text(
         json.dumps([e if rewarded else {"prompt": "a", "response": "b"} for e in episodes])
@@ -287,3 +287,4 @@ def test_a_run_evaluates_logs_and_saves_each_stage(model_dir, tmp_path, monkeypa
     assert [row["global_step"] for row in rows] == [6, 12][: 1 + rewarded] and summary["rounds"] == rewarded
     assert summary["initial_eval"] and summary["bc_eval"] and len(read_lines(run / "episodes.jsonl")) == 6
     assert (run / "adapter/critic.safetensors").exists() == rewarded
+    assert ("Stopped after round 1: the last. Keeping round 1." in capsys.readouterr().out) == rewarded
